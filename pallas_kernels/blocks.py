@@ -1,0 +1,77 @@
+"""What every kernel knows of the geometry: where its block of query rows lies."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+BLOCK = 128  # Query rows in a block; also the width of the sink and of the window's overhang.
+WORD = 32  # Keys in one word of a bitmask.
+LOG2_E = math.log2(math.e)
+# A finite start for a running maximum, so that `old - new` is never `inf - inf`.
+LOWEST = -1e30
+
+type Ref = Any  # Pallas has no public type that covers both a ref and a view of one.
+
+
+class Block(NamedTuple):
+    """One block of a launch, on absolute positions."""
+
+    offset: jax.Array  # Position of the query array's first row.
+    first: jax.Array  # Position of the block's first row.
+    stop: jax.Array  # One past the block's last real row.
+
+    @classmethod
+    def load(cls, spans: Ref, batch: jax.Array, index: jax.Array) -> "Block":
+        """`spans[b]` is (first query, one past the last real query, start of the launch)."""
+        first = spans[batch, 2] + index * BLOCK
+        return cls(spans[batch, 0], first, jnp.minimum(spans[batch, 1], first + BLOCK))
+
+    @property
+    def is_live(self) -> jax.Array:
+        return jnp.maximum(self.first, self.offset) < self.stop
+
+    def real_rows(self, positions: jax.Array) -> jax.Array:
+        """The nearest real row of the query array to each position: padding is never read."""
+        return jnp.minimum(jnp.maximum(positions, self.offset), self.stop - 1) - self.offset
+
+    def candidates(self, step: int) -> jax.Array:
+        """How many keys lie between the sink and this block's window."""
+        group_start = self.first - lax.rem(self.first, jnp.int32(step * BLOCK))
+        return jnp.maximum(group_start - 2 * BLOCK, 0)
+
+
+class Assignment(NamedTuple):
+    """The work of one program of an attention kernel. Lists run over (B, N, groups)."""
+
+    row: jax.Array  # Of the lists.
+    within: jax.Array  # Which block of the group.
+    batch: jax.Array
+    head: jax.Array
+    block: Block
+
+    @classmethod
+    def load(
+        cls, program: jax.Array, order: Ref, spans: Ref, heads: int, step: int
+    ) -> "Assignment":
+        groups = order.shape[0] // (spans.shape[0] * heads)
+        # A list's blocks start together, so they find each other's keys in L2.
+        row, within = order[div(program, step)], step - 1 - rem(program, step)
+        batch, head = div(row, heads * groups), rem(div(row, groups), heads)
+        block = Block.load(spans, batch, rem(row, groups) * step + within)
+        return cls(row, within, batch, head, block)
+
+
+def pad_to(x: jax.Array, axis: int, size: int) -> jax.Array:
+    return jnp.pad(x, [(0, size - x.shape[d] if d == axis else 0) for d in range(x.ndim)])
+
+
+def div(x: jax.Array, by: int) -> jax.Array:
+    """`x // by` for `x >= 0`, without the sign fix-up that `//` would put in a kernel."""
+    return lax.div(x, jnp.int32(by))
+
+
+def rem(x: jax.Array, by: int) -> jax.Array:
+    return lax.rem(x, jnp.int32(by))
