@@ -1,0 +1,122 @@
+"""Turns a caller's arguments into checked ones, or says what is wrong with them."""
+
+import math
+import numbers
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from anchor_jax.geometry import Span, spanned
+
+DTYPES = ("float32", "bfloat16", "float16")
+
+
+def check_arrays(query: jax.Array, key: jax.Array, value: jax.Array | None) -> None:
+    named = {"query": query, "key": key} | ({} if value is None else {"value": value})
+    for name, x in named.items():
+        if not isinstance(x, jax.Array | np.ndarray):
+            raise TypeError(f"{name} must be a JAX or NumPy array, got {type(x).__name__}")
+        if x.ndim != 4 or 0 in x.shape:
+            raise ValueError(
+                f"{name} must be [batch, length, heads, head size], none of them 0, got {x.shape}"
+            )
+        if x.dtype.name not in DTYPES:
+            raise TypeError(f"{name} must be float32, bfloat16 or float16, got {x.dtype}")
+        if x.dtype != query.dtype:
+            raise TypeError(f"{name} must have query's dtype, {query.dtype}, got {x.dtype}")
+    if value is not None and value.shape != key.shape:
+        raise ValueError(f"value must have key's shape, {key.shape}, got {value.shape}")
+    for axis, what in ((0, "batch size"), (3, "head size")):
+        if key.shape[axis] != query.shape[axis]:
+            raise ValueError(
+                f"key must have query's {what}, {query.shape[axis]}, got {key.shape[axis]}"
+            )
+    if query.shape[2] % key.shape[2]:
+        raise ValueError(
+            f"query's {query.shape[2]} heads must be a multiple of key's {key.shape[2]} heads; "
+            "the layout is [batch, length, heads, head size]"
+        )
+
+
+def checked_scale(scale: float | None, head_dim: int) -> float:
+    if scale is None:
+        return 1 / math.sqrt(head_dim)
+    if isinstance(scale, jax.core.Tracer):
+        raise TypeError("scale must be known when tracing; multiply query by a traced scale")
+    if isinstance(scale, jax.Array | np.ndarray) and scale.ndim == 0:
+        scale = float(scale)
+    if not (isinstance(scale, numbers.Real) and 0 < scale < math.inf):
+        raise ValueError(f"scale must be a positive number, got {scale!r}")
+    return float(scale)
+
+
+def checked_span(
+    query: jax.Array,
+    key: jax.Array,
+    q_offset: ArrayLike | None,
+    query_seq_lengths: ArrayLike | None,
+    key_value_seq_lengths: ArrayLike | None,
+) -> Span:
+    """Values that are known now are refused if out of range. Traced ones are clipped."""
+    (batch_size, queries), keys = query.shape[:2], key.shape[1]
+    if q_offset is None and queries != keys:
+        raise ValueError(
+            f"query has {queries} rows and key has {keys}, so q_offset must give the first "
+            "query's position"
+            + (f": {keys - queries} if the queries are the last rows" if keys > queries else "")
+        )
+
+    def per_sequence(name: str, x: ArrayLike | None, default: int, most: int) -> jax.Array:
+        if x is None:
+            return jnp.full(batch_size, default, jnp.int32)
+        known = _known(x)
+        array = jnp.asarray(x) if known is None else known
+        if not jnp.issubdtype(array.dtype, jnp.integer):
+            raise TypeError(f"{name} must hold integers, got {array.dtype}")
+        if array.shape != (batch_size,) and not (name == "q_offset" and array.ndim == 0):
+            raise ValueError(f"{name} must have shape ({batch_size},), got {array.shape}")
+        if known is not None and not ((known >= 0) & (known <= most)).all():
+            raise ValueError(f"{name} must be from 0 to {most}, got {known.tolist()}")
+        return jnp.broadcast_to(jnp.minimum(jnp.asarray(array, jnp.int32), most), (batch_size,))
+
+    # With a length given, rows may run past the keys as padding. With none, that is a mistake.
+    has_lengths = query_seq_lengths is not None or key_value_seq_lengths is not None
+    known_offset = _known(q_offset)
+    start = per_sequence("q_offset", q_offset, 0, keys)
+    if known_offset is not None and not has_lengths and known_offset.max() + queries > keys:
+        raise ValueError(
+            f"{queries} queries from q_offset={known_offset.tolist()} run past the {keys} keys; "
+            "key must include the queries' own keys"
+        )
+    stop = jnp.minimum(
+        start + per_sequence("query_seq_lengths", query_seq_lengths, queries, queries),
+        per_sequence("key_value_seq_lengths", key_value_seq_lengths, keys, keys),
+    )
+    stop = jnp.where(start < 0, 0, jnp.maximum(stop, start))
+    return Span(jnp.maximum(start, 0), stop)
+
+
+def check_same_span(selected: Span, attended: Span) -> None:
+    for what, ours, theirs in zip(("start", "end"), selected, attended, strict=True):
+        was, now = _known(ours), _known(theirs)
+        if was is not None and now is not None and (was != now).any():
+            raise ValueError(
+                f"stripes were selected for queries that {what} at {was.tolist()}, got "
+                f"{now.tolist()}; pass the same q_offset and lengths to both calls"
+            )
+
+
+def count_groups(queries: int, q_offset: ArrayLike | None, size: int) -> int:
+    known = np.zeros((), int) if q_offset is None else _known(q_offset)
+    return spanned(queries, size, None if known is None else int((known % size).max()))
+
+
+def _known(x: ArrayLike | None) -> np.ndarray | None:
+    """The value, unless it is traced or lies on another host."""
+    hidden = any(
+        isinstance(leaf, jax.core.Tracer) or not getattr(leaf, "is_fully_addressable", True)
+        for leaf in jax.tree.leaves(x)
+    )
+    return None if x is None or hidden else np.asarray(x)

@@ -1,0 +1,77 @@
+"""Which keys to keep."""
+
+import dataclasses
+import math
+import numbers
+from typing import Literal
+
+import jax
+
+RULES = ("variance", "mean")
+MAX_STEP = 32
+_DEFAULT_THETA = {"variance": 10.0, "mean": 12.0}
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AnchorConfig:
+    """How stripes are selected.
+
+        AnchorConfig()                 # the default
+        AnchorConfig(budget=0.01)      # drop about 1% of the attention mass
+        AnchorConfig(theta=12.0)       # drop keys 12 nats below the anchor
+        AnchorConfig.paper()
+
+    Attributes:
+        rule: How a key's score is estimated. "mean" is the paper's; "variance" also counts how far
+            a block's queries spread, and loses much less.
+        theta: Drop a key whose estimate is more than this many nats below the anchor in every
+            block of the group. Larger keeps more, and `inf` is dense attention.
+        budget: Drop the faintest keys while their estimated mass, relative to the exact region's,
+            adds up to no more than this in every block. Give `theta` or `budget`, not both.
+        step: Blocks of 128 queries that share one set of stripes, from 1 to 32.
+    """
+
+    rule: Literal["variance", "mean"] = "variance"
+    theta: float | None = None
+    budget: float | None = None
+    step: int = 4
+
+    def __post_init__(self) -> None:
+        if self.rule not in RULES:
+            raise ValueError(f"rule must be 'variance' or 'mean', got {self.rule!r}")
+        if not (_is(self.step, numbers.Integral) and 1 <= self.step <= MAX_STEP):
+            raise ValueError(f"step must be an integer from 1 to {MAX_STEP}, got {self.step!r}")
+        if self.theta is not None and self.budget is not None:
+            raise ValueError(
+                f"give theta or budget, not both; got theta={self.theta}, budget={self.budget}"
+            )
+        if self.theta is not None and (not _is(self.theta, numbers.Real) or math.isnan(self.theta)):
+            raise ValueError(f"theta must be a number of nats, such as 10.0, got {self.theta!r}")
+        if self.budget is not None and not (_is(self.budget, numbers.Real) and 0 < self.budget < 1):
+            raise ValueError(
+                f"budget must be above 0 and below 1, such as 0.01, got {self.budget!r}; "
+                "theta=inf keeps every key"
+            )
+        # NumPy scalars would carry their own dtypes into the kernels.
+        for name, kind in (("step", int), ("theta", float), ("budget", float)):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, kind(getattr(self, name)))
+
+    @classmethod
+    def paper(cls) -> "AnchorConfig":
+        """The setting of the AnchorAttention paper."""
+        return cls(rule="mean", theta=12.0, step=16)
+
+
+def with_defaults(config: AnchorConfig) -> AnchorConfig:
+    """The same setting, with exactly one of `theta` and `budget` given."""
+    if not isinstance(config, AnchorConfig):
+        raise TypeError(f"config must be an AnchorConfig, got {config!r}")
+    if config.theta is None and config.budget is None:
+        return dataclasses.replace(config, theta=_DEFAULT_THETA[config.rule])
+    return config
+
+
+def _is(value: object, kind: type) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)

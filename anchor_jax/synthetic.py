@@ -1,0 +1,32 @@
+"""Synthetic queries and keys whose stripes are scattered, and differ by head and by group."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from anchor_jax.pallas_kernels.blocks import BLOCK
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "kv_heads", "dtype", "step"))
+def striped_inputs(
+    seed: int, shape: tuple[int, int, int, int], kv_heads: int, dtype: DTypeLike, step: int = 4
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Query of `shape` [B, T, N, D], key and value.
+
+    Keys are independent normals. Each group of each query head looks in a direction of its own,
+    which its blocks and rows stray from. Scores have a deviation of about 3 nats, so the keys
+    that lie along a group's direction stand out, and a threshold sets how many.
+    """
+    batch_size, length, heads, head_dim = shape
+    seeds = jax.random.split(jax.random.key(seed), 5)
+
+    def shared_by(seed: jax.Array, rows: int) -> jax.Array:
+        draws = jax.random.normal(seed, (batch_size, -(-length // rows), heads, head_dim))
+        return draws[:, jnp.arange(length) // rows]
+
+    query = 2.8 * shared_by(seeds[0], step * BLOCK) + 0.7 * shared_by(seeds[1], BLOCK)
+    query += jax.random.normal(seeds[2], shape)
+    key, value = (jax.random.normal(s, (batch_size, length, kv_heads, head_dim)) for s in seeds[3:])
+    return query.astype(dtype), key.astype(dtype), value.astype(dtype)

@@ -1,0 +1,112 @@
+"""Holds a backend to the reference. The test suite and `selftest` both use this."""
+
+import dataclasses
+import itertools
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from anchor_jax import reference
+from anchor_jax.attention import anchor_attention, select_stripes
+from anchor_jax.backends import Implementation
+from anchor_jax.config import AnchorConfig, with_defaults
+
+
+@dataclasses.dataclass(frozen=True)
+class Tolerance:
+    nats: float  # Stripes may differ this close to the threshold.
+    output: float  # Relative error, in norm, on the same stripes.
+
+    @classmethod
+    def of(cls, dtype: Any) -> "Tolerance":
+        return cls(1e-3, 1e-4) if dtype == np.float32 else cls(0.1, 1e-2)
+
+
+@dataclasses.dataclass(frozen=True)
+class Verified:
+    stripes: np.ndarray  # bool [B, N, groups, S]
+    density: np.ndarray  # [B, N]
+    out: np.ndarray
+    error: float  # Of the worst head.
+
+
+class MismatchError(AssertionError):
+    """A backend disagrees with the reference."""
+
+
+def relative_error(got: np.ndarray, want: np.ndarray) -> float:
+    return float(np.linalg.norm(got.astype(np.float64) - want) / max(np.linalg.norm(want), 1e-30))
+
+
+def verify(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    config: AnchorConfig,
+    implementation: Implementation,
+    *,
+    fused: bool = False,
+    **where: Any,
+) -> Verified:
+    """Runs the op under `jit`, with `where` (offset and lengths) traced, and checks every head.
+
+    With `fused`, attention selects for itself, and must arrive at the stripes of `select_stripes`.
+    """
+
+    @jax.jit
+    def run(query: jax.Array, key: jax.Array, value: jax.Array, where: Any) -> Any:
+        common = {"config": config, "implementation": implementation, **where}
+        stripes = select_stripes(query, key, **common)
+        given = None if fused else stripes
+        attended = anchor_attention(
+            query, key, value, stripes=given, return_residual=True, **common
+        )
+        return stripes.mask(), stripes.density, *attended
+
+    where = {name: np.asarray(x, np.int32) for name, x in where.items()}
+    mask, density, out, lse = jax.device_get(run(query, key, value, where))
+    queries, keys, values = jax.device_get((query, key, value))
+    batch_size, length, heads, head_dim = query.shape
+    config, tolerance, worst = with_defaults(config), Tolerance.of(query.dtype), 0.0
+    offsets = np.broadcast_to(where.get("q_offset", 0), batch_size)
+    real_rows = np.minimum(
+        where.get("query_seq_lengths", length),
+        where.get("key_value_seq_lengths", key.shape[1]) - offsets,
+    ).clip(0)
+
+    for b, n in itertools.product(range(batch_size), range(heads)):
+        kv, rows = n // (heads // key.shape[2]), real_rows[b]
+        head = reference.Head(
+            queries[b, :rows, n], keys[b, :, kv], config.step, 1 / math.sqrt(head_dim), offsets[b]
+        )
+        groups, place = len(head.groups()), f"sequence {b}, head {n}"
+        check_stripes(head, config, tolerance, mask[b, n, :groups], place)
+        _require(not mask[b, n, groups:].any(), f"{place}: a group with no real row has stripes")
+        is_zero = not (out[b, rows:, n].any() or lse[b, rows:, n].any())
+        _require(is_zero, f"{place}: rows past the length are not zero")
+        want_out, want_lse = head.attend(values[b, :, kv], mask[b, n])
+        error = relative_error(out[b, :rows, n], want_out)
+        _require(error <= tolerance.output, f"{place}: the output is off by {error:.2g}")
+        off = np.abs(lse[b, :rows, n] - want_lse).max(initial=0)
+        _require(off <= tolerance.nats, f"{place}: the log-sum-exp is off by {off:.2g}")
+        worst = max(worst, error)
+    return Verified(mask, density, out, worst)
+
+
+def check_stripes(
+    head: reference.Head, config: AnchorConfig, tolerance: Tolerance, mask: np.ndarray, place: str
+) -> None:
+    """The stripes must lie between those of estimates a little lower and a little higher."""
+    fewest, most = (
+        head.select(config.rule, config.theta, config.budget, slack)
+        for slack in (-tolerance.nats, tolerance.nats)
+    )
+    missing, extra = (fewest & ~mask).sum(), (mask & ~most).sum()
+    _require(not missing and not extra, f"{place}: {missing} stripes missing, {extra} extra")
+
+
+def _require(holds: Any, message: str) -> None:
+    if not holds:
+        raise MismatchError(message)

@@ -1,0 +1,215 @@
+"""The portable backend: plain XLA loops that gather the stripes and never touch a dropped key.
+
+It takes one group of one KV head at a time, so its tiles stay in a CPU's cache. The softmax over
+the exact region gives the anchors, and each query head then carries it on over its own stripes.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from anchor_jax import bits, estimate
+from anchor_jax.geometry import Span, ceil_div, spanned
+from anchor_jax.online_softmax import Softmax, scores_of
+from anchor_jax.pallas_kernels import histogram
+from anchor_jax.pallas_kernels.blocks import BLOCK, WORD
+from anchor_jax.problem import Answer, Attended, Inputs, Plan
+
+# Keys in one step over the stripes: wide while they last, since XLA's matmuls run fastest there,
+# then narrow, so that little of the last tile is wasted.
+_WIDE, _NARROW = 512, 256
+_CHUNK = 2048  # Candidates in one step of selection.
+_STRIPS = 4  # The exact region is a triangle; this many strips of rows leave out most of the rest.
+
+
+class _Head(NamedTuple):
+    """One KV head of one sequence, with what selection needs of its keys."""
+
+    span: Span
+    keys: jax.Array  # [S, D]
+    values: jax.Array | None
+    origin: jax.Array  # [D]
+    centres: jax.Array  # [S // 128 + 1, D]
+    features: jax.Array  # [S rounded up to a chunk, powers * D]
+
+
+def run(inputs: Inputs, plan: Plan) -> Answer:
+    query, key, value, span, words = inputs
+    batch_size, length, heads, head_dim = query.shape
+    keys, kv_heads = key.shape[1:3]
+    shared, step = heads // kv_heads, plan.config.step
+    blocks = min(step, spanned(length, BLOCK))  # A short call has fewer than a group's.
+
+    def one_group(batch: jax.Array, kv: jax.Array, head: _Head, group: jax.Array, answer: Answer):
+        start = head.span.group_starts(step, group[None])
+        candidates, start = head.span.candidates(step, start)[0], start[0]
+        first = jnp.clip(head.span.start // BLOCK * BLOCK, start, start + (step - blocks) * BLOCK)
+        positions = first + jnp.arange(blocks * BLOCK)
+        is_real = (positions >= head.span.start) & (positions < head.span.stop)
+        at = jnp.where(is_real, positions - head.span.start, length)  # Past the end is dropped.
+        my_heads = kv * shared + jnp.arange(shared)
+        rows = query.at[batch, at[None], my_heads[:, None]].get(mode="clip")
+        rows = rows.astype(jnp.float32) * plan.scale
+
+        state = _exact_region(head, rows, start, positions, step)
+        if words is None:
+            anchors = state.top if plan.config.rule == "mean" else state.lse
+            kept = _select(head, rows, is_real, anchors, candidates, plan)
+        else:
+            kept = words[batch, my_heads, group]
+        kept &= bits.between(BLOCK, BLOCK + candidates, kept.shape[-1])
+        if not isinstance(answer, Attended):
+            return answer.at[batch, my_heads, group].set(kept)
+
+        state = lax.map(lambda x: _stripes(head, *x), (rows, kept, state))
+        where = (batch, at[None], my_heads[:, None])
+        return Attended(
+            answer.out.at[where].set(state.out.astype(query.dtype), mode="drop"),
+            answer.lse.at[where].set(state.lse, mode="drop"),
+            answer.kept.at[batch, my_heads, group].set(bits.count(kept)),
+        )
+
+    def one_head(index: jax.Array, answer: Answer) -> Answer:
+        batch, kv = jnp.divmod(index, kv_heads)
+        head = _prepare(
+            Span(span.start[batch], span.stop[batch]),
+            key[batch, :, kv],
+            None if value is None else value[batch, :, kv],
+            plan,
+        )
+        size = step * BLOCK
+        live = (head.span.stop - 1) // size - head.span.start // size + 1
+        live = jnp.where(head.span.stop > head.span.start, live, 0)
+        return lax.fori_loop(0, live, functools.partial(one_group, batch, kv, head), answer)
+
+    lists = (batch_size, heads, plan.groups)
+    answer: Answer
+    if value is None:
+        answer = jnp.zeros((*lists, ceil_div(keys, WORD)), jnp.uint32)
+    else:
+        lse = jnp.zeros(query.shape[:3], jnp.float32)
+        answer = Attended(jnp.zeros_like(query), lse, jnp.zeros(lists, jnp.int32))
+    return lax.fori_loop(0, batch_size * kv_heads, one_head, answer)
+
+
+def _prepare(span: Span, keys: jax.Array, values: jax.Array | None, plan: Plan) -> _Head:
+    origin = estimate.key_origin(keys[:, None])
+    centres = estimate.candidate_means(keys[:, None], origin)
+    features = keys.astype(jnp.float32) - origin
+    if plan.config.rule == "variance":
+        features = jnp.concatenate([features, jnp.square(features)], -1)
+    features = jnp.pad(features, ((0, -len(keys) % _chunk(len(keys))), (0, 0)))
+    return _Head(span, keys, values, origin[0], centres[:, 0], features)
+
+
+def _chunk(keys: int) -> int:
+    return min(_CHUNK, ceil_div(keys, WORD) * WORD)
+
+
+def _gather(x: jax.Array | None, ids: jax.Array) -> jax.Array | None:
+    return None if x is None else x.at[ids].get(mode="promise_in_bounds")
+
+
+def _exact_region(
+    head: _Head, rows: jax.Array, start: jax.Array, positions: jax.Array, step: int
+) -> Softmax:
+    """The softmax of rows [heads, R, D] over the sink and the window."""
+    shared, count, head_dim = rows.shape
+    entries = jnp.arange((2 + step) * BLOCK)
+    ids = entries + jnp.where(entries < BLOCK, 0, jnp.maximum(start - 2 * BLOCK, 0))
+    readable = jnp.minimum(ids, head.span.stop - 1)  # Padding may hold NaN: never read it.
+    keys, values = head.keys[readable], _gather(head.values, readable)
+
+    strips = []
+    height = ceil_div(count // BLOCK, _STRIPS) * BLOCK
+    for low in range(0, count, height):
+        high = min(low + height, count)
+        width = len(entries) - (count - high)
+        strip = rows[:, low:high].reshape(-1, head_dim)
+        is_visible = ids[:width] <= jnp.tile(positions[low:high], shared)[:, None]
+        scores = jnp.where(is_visible, scores_of(strip, keys[:width]), -jnp.inf)
+        state = Softmax.empty(strip).add(scores, None if values is None else values[:width])
+        strips.append([x.reshape(shared, high - low, *x.shape[1:]) for x in state])
+    return Softmax(*(jnp.concatenate(parts, 1) for parts in zip(*strips, strict=True)))
+
+
+def _select(
+    head: _Head,
+    rows: jax.Array,
+    is_real: jax.Array,
+    anchors: jax.Array,
+    candidates: jax.Array,
+    plan: Plan,
+) -> jax.Array:
+    """The words [heads, W] of the keys that the rule keeps, right for the candidates."""
+    shared, _, head_dim = rows.shape
+    weights, level = estimate.pool(
+        plan.config.rule,
+        rows.reshape(shared, -1, BLOCK, 1, head_dim),
+        is_real.reshape(-1, BLOCK),
+        anchors.reshape(shared, -1, BLOCK, 1),
+        head.centres[candidates // BLOCK],
+        head.origin,
+    )
+    weights, level = jnp.concatenate(list(weights), -1).reshape(level.size, -1), level[..., 0]
+    chunk, stop = _chunk(len(head.keys)), BLOCK + candidates
+
+    def over_chunks(body: Callable[..., jax.Array], initial: jax.Array) -> jax.Array:
+        return lax.fori_loop(0, jnp.where(candidates > 0, -(-stop // chunk), 0), body, initial)
+
+    def score(i: jax.Array, estimates: jax.Array) -> jax.Array:
+        part = scores_of(weights, lax.dynamic_slice_in_dim(head.features, i * chunk, chunk))
+        return estimates.at[i].set(part.reshape(*level.shape, chunk))
+
+    estimates = over_chunks(score, jnp.zeros((len(head.features) // chunk, *level.shape, chunk)))
+
+    def weigh(i: jax.Array, mass: jax.Array) -> jax.Array:
+        ids = i * chunk + jnp.arange(chunk)
+        margins = estimates[i] - level[..., None]
+        return mass + histogram.mass_by_bin(margins, (ids >= BLOCK) & (ids < stop))
+
+    theta: jax.Array | float
+    if plan.config.budget is not None:
+        mass = over_chunks(weigh, jnp.zeros((shared, histogram.BINS, level.shape[1])))
+        theta = histogram.theta_for(mass, plan.config.budget)[:, None]
+    else:
+        assert plan.config.theta is not None
+        theta = plan.config.theta
+    # "Not below", rather than "above", so that a NaN keeps its key.
+    dropped = (estimates < estimate.thresholds(level, theta)[..., None]).all(2)
+    words = bits.pack(~dropped).swapaxes(0, 1).reshape(shared, -1)
+    return words[:, : ceil_div(len(head.keys), WORD)]
+
+
+def _stripes(head: _Head, rows: jax.Array, words: jax.Array, state: Softmax) -> Softmax:
+    """Carries one query head's softmax on over its stripes."""
+    counts = lax.population_count(words).astype(jnp.int32)
+    ends = jnp.cumsum(counts)
+    count = ends[-1]
+
+    def add(first: jax.Array, width: int, state: Softmax) -> Softmax:
+        ranks = first + jnp.arange(width)
+        ids = jnp.where(ranks < count, _nth_key(words, ends, ranks), 0)
+        scores = scores_of(rows, head.keys.at[ids].get(mode="promise_in_bounds"))
+        if width == _NARROW:
+            scores = jnp.where(ranks < count, scores, -jnp.inf)
+        return state.add(scores, _gather(head.values, ids))
+
+    wide = count // _WIDE
+    state = lax.fori_loop(0, wide, lambda i, s: add(i * _WIDE, _WIDE, s), state)
+    narrow = (wide * (_WIDE // _NARROW), -(-count // _NARROW))
+    return lax.fori_loop(*narrow, lambda i, s: add(i * _NARROW, _NARROW, s), state)
+
+
+def _nth_key(words: jax.Array, ends: jax.Array, ranks: jax.Array) -> jax.Array:
+    """The key of each rank among the set bits: find its word, then halve the word five times."""
+    index = jnp.minimum(jnp.searchsorted(ends, ranks, "right", method="scan"), len(words) - 1)
+    word, left = words[index], (ends[index] - ranks).astype(jnp.uint32)  # Set bits from it upwards.
+    bit = jnp.zeros_like(word)
+    for half in (16, 8, 4, 2, 1):
+        bit = jnp.where(lax.population_count(word >> (bit + half)) >= left, bit + half, bit)
+    return index * WORD + bit.astype(jnp.int32)
