@@ -1,0 +1,115 @@
+"""One pass over the layers, scanned so that compile time does not grow with depth."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from anchor_jax import attention
+from anchor_jax.dense import dense_attention
+from anchor_jax.models import cache as caches
+from anchor_jax.models import parallel
+from anchor_jax.models.cache import KVCache
+
+if TYPE_CHECKING:
+    from anchor_jax.models.llama import Llama
+
+# Sees each layer's rotated query and key and its value. Its results have heads as their axis 1.
+type Observer = Callable[[jax.Array, jax.Array, jax.Array], Any]
+
+
+class Pass(NamedTuple):
+    hidden: jax.Array  # [B, T, hidden], before the final norm.
+    cache: KVCache | None
+    density: jax.Array  # [layers, B, N]
+    observed: Any  # Stacked over the layers.
+
+
+def forward(
+    model: "Llama",
+    tokens: jax.Array,
+    counts: jax.Array,
+    cache: KVCache | None = None,
+    *,
+    continues: bool = False,
+    observe: Observer | None = None,
+) -> Pass:
+    """Runs the first `counts` [B] of `tokens` [B, T], and appends them to `cache` if there is one.
+
+    Only if `continues` do they attend to what the cache held before.
+    """
+    axis = parallel.axis_of(model.mesh)
+    cache_specs = None if cache is None else caches.specs(axis)
+    by_head: Any = jax.P(None, None, axis)
+    whole: Any = jax.P()
+    return parallel.on_shards(
+        functools.partial(_on_one_device, continues=continues, observe=observe, axis=axis),
+        model.mesh,
+        (parallel.model_specs(model, axis), whole, whole, cache_specs),
+        Pass(whole, cache_specs, by_head, by_head),
+    )(model, tokens, counts, cache)
+
+
+def _on_one_device(
+    model: "Llama",
+    tokens: jax.Array,
+    counts: jax.Array,
+    cache: KVCache | None,
+    *,
+    continues: bool,
+    observe: Observer | None,
+    axis: str | None,
+) -> Pass:
+    batch_size, length = tokens.shape
+    offset = cache.lengths if continues and cache is not None else None
+    start = jnp.zeros_like(counts) if offset is None else offset
+    positions, stop = start[:, None] + jnp.arange(length), start + counts
+    is_real = positions < stop[:, None]
+    rotation = model.config.rope.tables(positions)
+
+    def one_layer(carry: tuple[jax.Array, Any], scanned: Any) -> tuple[Any, Any]:
+        (x, stores), (index, layer) = carry, scanned
+
+        def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> tuple[jax.Array, Any]:
+            observed = None if observe is None else observe(query, key, value)
+            updated = None
+            if stores is not None:
+                slots = jnp.where(is_real, positions, stores[0].shape[2])  # Padding is dropped.
+                where = (index, jnp.arange(batch_size)[:, None], slots)
+                updated = tuple(
+                    store.at[where].set(new, mode="drop")
+                    for store, new in zip(stores, (key, value), strict=True)
+                )
+                if continues:
+                    key, value = (store[index] for store in updated)
+            if model.attention is None:
+                out = dense_attention(query, key, value, offset, stop)
+                density = jnp.ones((batch_size, query.shape[2]), jnp.float32)
+            else:
+                (out, *_), density = attention.attend(
+                    *(query, key, value, model.attention),
+                    scale=None,
+                    where=(offset, None, stop),
+                    stripes=None,
+                    implementation=model.implementation,
+                )
+            return out, (updated, density, observed)
+
+        x, (stores, *results) = layer(x, rotation, attend, axis)
+        return (x, stores), results
+
+    # An id outside the vocabulary, which a traced call cannot refuse, becomes NaN.
+    x = model.embed_tokens[...].at[jnp.where(is_real, tokens, 0)]
+    x = x.get(mode="fill", wrap_negative_indices=False)
+    # The whole cache is carried, not scanned over, so that XLA updates it in place.
+    (x, stores), (density, observed) = lax.scan(
+        one_layer,
+        (x, None if cache is None else (cache.keys, cache.values)),
+        (jnp.arange(model.config.num_hidden_layers), model.layers),
+    )
+    return Pass(
+        x, None if cache is None else KVCache(stores[0], stores[1], stop), density, observed
+    )

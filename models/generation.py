@@ -1,0 +1,102 @@
+"""Sparse prefill, then dense decoding from the cache."""
+
+import functools
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from anchor_jax.models import prompts
+from anchor_jax.models.cache import KVCache
+from anchor_jax.models.llama import Llama
+from anchor_jax.models.prefill import prefill, prefill_step
+from anchor_jax.models.prompts import Tokens
+
+
+def stream(
+    model: Llama,
+    tokens: Tokens,
+    *,
+    mask: Tokens | None = None,
+    cache: KVCache | None = None,
+    max_new_tokens: int = 256,
+    temperature: float = 0.0,
+    top_p: float = 1.0,
+    stop_tokens: Iterable[int] | None = None,
+    seed: int = 0,
+    chunk_size: int | None = None,
+) -> Iterator[list[int | None]]:
+    """Yields each step's tokens as they come: one for each sequence, None once it has ended.
+
+        for (token,) in stream(model, [prompt]):
+            ...
+
+    A sequence ends at a stop token, which is not yielded, or when the model's context is full.
+
+    Args:
+        tokens, mask, cache, chunk_size: As in `Llama.prefill`.
+        max_new_tokens: The most steps to take.
+        temperature: 0 is greedy.
+        top_p: Samples from the fewest likeliest tokens whose probabilities add up to this.
+        stop_tokens: By default, the checkpoint's end-of-sequence tokens.
+        seed: Of the sampling.
+    """
+    prompts.check_count("max_new_tokens", max_new_tokens)
+    if not 0 <= temperature < math.inf:
+        raise ValueError(f"temperature must be 0 or more, got {temperature}")
+    if not 0 < top_p <= 1:
+        raise ValueError(f"top_p must be above 0 and at most 1, got {top_p}")
+    stops = list(model.config.stop_tokens if stop_tokens is None else stop_tokens)
+    if not all(isinstance(stop, int | np.integer) for stop in stops):
+        raise TypeError(f"stop_tokens must be token ids, got {stops!r}")
+    key = jax.random.key(seed)
+    first = prefill(model, tokens, mask, cache, None, chunk_size, spare=max_new_tokens - 1)
+
+    def steps(logits: jax.Array, cache: KVCache) -> Iterator[list[int | None]]:
+        dense = model.with_attention(None)
+        room = model.config.max_position_embeddings - np.asarray(cache.lengths)
+        is_open = np.ones(len(room), bool)
+        for step in range(max_new_tokens):
+            chosen = np.asarray(sample(logits, jax.random.fold_in(key, step), temperature, top_p))
+            if (chosen[is_open] < 0).any():
+                raise FloatingPointError(f"the model's logits are not finite in {model.dtype}")
+            is_open &= ~np.isin(chosen, stops)
+            if is_open.any():
+                yield [int(t) if live else None for t, live in zip(chosen, is_open, strict=True)]
+            is_open &= step < room
+            if not is_open.any() or step + 1 == max_new_tokens:
+                return
+            counts = is_open.astype(np.int32)
+            logits, cache = prefill_step(dense, chosen[:, None], counts, cache, True)
+
+    return steps(*first)
+
+
+def generate(model: Llama, tokens: Tokens, **options: Any) -> list[list[int]]:
+    """Each sequence's new tokens. Takes the arguments of `stream`.
+
+    (answer,) = generate(model, [prompt], max_new_tokens=64)
+    """
+    steps = list(stream(model, tokens, **options))
+    sequences = range(len(np.asarray(tokens)))
+    return [[token for step in steps if (token := step[i]) is not None] for i in sequences]
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def sample(logits: jax.Array, key: jax.Array, temperature: float, top_p: float) -> jax.Array:
+    """A token for each row of logits, or -1 where they are not finite."""
+    if temperature == 0:
+        chosen = logits.argmax(-1)
+    else:
+        scaled = (logits - logits.max(-1, keepdims=True)) / temperature
+        if top_p < 1:
+            ranked = -jnp.sort(-scaled)
+            shares = jax.nn.softmax(ranked)
+            is_in = jnp.cumsum(shares, -1) - shares < top_p
+            least = jnp.where(is_in, ranked, jnp.inf).min(-1, keepdims=True)
+            scaled = jnp.where(scaled >= least, scaled, -jnp.inf)
+        chosen = jax.random.categorical(key, scaled)
+    return jnp.where(jnp.isfinite(logits).all(-1), chosen, -1).astype(jnp.int32)

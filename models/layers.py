@@ -1,0 +1,84 @@
+"""The parts of a decoder layer. Their weights are named and shaped as in the checkpoint."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from anchor_jax import rotary
+from anchor_jax.models import parallel
+from anchor_jax.models.checkpoint import Weights
+from anchor_jax.models.config import LlamaConfig
+from anchor_jax.online_softmax import precision_for
+
+
+def project(x: jax.Array, weight: jax.Array, dtype: Any = None) -> jax.Array:
+    return jnp.einsum(
+        "...i,oi->...o", x, weight, precision=precision_for(x.dtype), preferred_element_type=dtype
+    )
+
+
+class Linear(nnx.Module):
+    def __init__(self, weights: Weights, name: str) -> None:
+        self.weight = nnx.Param(weights[f"{name}.weight"])
+        bias = weights.get(f"{name}.bias")
+        self.bias = nnx.data(None if bias is None else nnx.Param(bias))
+
+    def __call__(self, x: jax.Array, sum_over: str | None = None) -> jax.Array:
+        y = parallel.total(project(x, self.weight[...]), sum_over)
+        return y if self.bias is None else y + self.bias[...]
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, weights: Weights, name: str, epsilon: float) -> None:
+        self.weight = nnx.Param(weights[f"{name}.weight"])
+        self.epsilon = epsilon
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        wide = x.astype(jnp.float32)
+        wide *= jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.epsilon)
+        return wide.astype(x.dtype) * self.weight[...]
+
+
+class Layers(nnx.Module):
+    """Every decoder layer, with weights stacked. `lax.scan` slices it into callable ones."""
+
+    def __init__(self, config: LlamaConfig, weights: Weights) -> None:
+        def norm(name: str) -> RMSNorm:
+            return RMSNorm(weights, name, config.rms_norm_eps)
+
+        self.head_dim = config.head_dim
+        self.input_layernorm = norm("input_layernorm")
+        self.q_proj = Linear(weights, "q_proj")
+        self.k_proj = Linear(weights, "k_proj")
+        self.v_proj = Linear(weights, "v_proj")
+        self.o_proj = Linear(weights, "o_proj")
+        self.q_norm = nnx.data(norm("q_norm") if config.qk_norm else None)
+        self.k_norm = nnx.data(norm("k_norm") if config.qk_norm else None)
+        self.post_attention_layernorm = norm("post_attention_layernorm")
+        self.gate_proj = Linear(weights, "gate_proj")
+        self.up_proj = Linear(weights, "up_proj")
+        self.down_proj = Linear(weights, "down_proj")
+
+    def __call__[Extra](
+        self,
+        x: jax.Array,
+        rotation: tuple[jax.Array, jax.Array],
+        attend: Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, Extra]],
+        axis: str | None,
+    ) -> tuple[jax.Array, Extra]:
+        normed = self.input_layernorm(x)
+        query, key, value = (
+            linear(normed).reshape(*x.shape[:2], -1, self.head_dim)
+            for linear in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        if self.q_norm is not None and self.k_norm is not None:
+            query, key = self.q_norm(query), self.k_norm(key)
+        out, extra = attend(rotary.rotate(query, *rotation), rotary.rotate(key, *rotation), value)
+        x += self.o_proj(out.reshape(*x.shape[:2], -1), axis)
+
+        normed = self.post_attention_layernorm(x)
+        gated = jax.nn.silu(self.gate_proj(normed)) * self.up_proj(normed)
+        return x + self.down_proj(gated, axis), extra

@@ -1,0 +1,99 @@
+"""Runs prompts into a cache, whole or in chunks."""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from anchor_jax.models import cache as caches
+from anchor_jax.models import prompts
+from anchor_jax.models.cache import KVCache
+from anchor_jax.models.forward import forward
+from anchor_jax.models.prompts import Tokens
+
+if TYPE_CHECKING:
+    from anchor_jax.models.llama import Llama
+
+
+@functools.partial(jax.jit, static_argnames="continues", donate_argnames="cache")
+def prefill_step(
+    model: "Llama", tokens: jax.Array, counts: jax.Array, cache: KVCache, continues: bool
+) -> tuple[jax.Array, KVCache]:
+    """The logits [B, vocab] after each sequence's last token here, and the longer cache."""
+    hidden, longer, _, _ = forward(model, tokens, counts, cache, continues=continues)
+    assert longer is not None
+    logits = model._logits(hidden[jnp.arange(len(counts)), counts - 1])
+    # A traced call cannot refuse an overflow, but must not look right.
+    room = min(longer.capacity, model.config.max_position_embeddings)
+    return jnp.where(((longer.lengths > room) | (counts == 0))[:, None], jnp.nan, logits), longer
+
+
+def prefill(
+    model: "Llama",
+    tokens: Tokens,
+    mask: Tokens | None,
+    cache: KVCache | None,
+    max_length: int | None,
+    chunk_size: int | None,
+    spare: int = 0,
+) -> tuple[jax.Array, KVCache]:
+    """`Llama.prefill`, with room for `spare` more tokens. It checks before it consumes the cache."""
+    ids, counts = prompts.aligned(model.config, tokens, mask)
+    for name, value in (("max_length", max_length), ("chunk_size", chunk_size)):
+        if value is not None:
+            prompts.check_count(name, value)
+    width, chunk = ids.shape[1], chunk_size or ids.shape[1]
+    continues = cache is not None or chunk < width
+    cache, before = _with_room(model, cache, counts, width, max_length, spare)
+
+    xp: Any = jnp if prompts.is_traced(ids, counts) else np
+    # After a prefix, the first cut still falls on a multiple of the chunk size.
+    first_cut = chunk - before % chunk if chunk < width else width
+    cuts = [0, *range(first_cut, width, chunk), width]
+    logits = None
+    for low, high in zip(cuts, cuts[1:], strict=False):
+        size = chunk if len(cuts) > 2 else prompts.bucket(width)
+        size = min(size, chunk_size or size)
+        piece = xp.pad(ids[:, low:high], ((0, 0), (0, size - (high - low))))
+        here = xp.clip(counts - low, 0, high - low)
+        latest, cache = prefill_step(model, piece, here, cache, continues)
+        logits = latest if logits is None else jnp.where(here[:, None] > 0, latest, logits)
+    assert logits is not None
+    return logits, cache
+
+
+def _with_room(
+    model: "Llama",
+    cache: KVCache | None,
+    counts: Any,
+    width: int,
+    max_length: int | None,
+    spare: int,
+) -> tuple[KVCache, int]:
+    """A cache that the new tokens fit, and its longest sequence so far where that is known."""
+    config, batch_size = model.config, len(counts)
+    before: Any = np.zeros(batch_size, int)
+    if cache is not None:
+        caches.check_alive(cache)
+        wanted = caches.shape_for(config, batch_size, cache.capacity)
+        if cache.keys.shape != wanted or cache.keys.dtype != model.dtype:
+            raise ValueError(
+                f"cache holds {cache.keys.dtype}{list(cache.keys.shape)}, but this model with "
+                f"{batch_size} sequences needs {model.dtype}{list(wanted)}"
+            )
+        before = 0 if prompts.is_traced(cache) else np.asarray(cache.lengths)
+    needed = int(np.max(before + (width if prompts.is_traced(counts) else counts)))
+    prompts.check_fits(config, needed)
+    if max_length is not None and needed > max_length:
+        raise ValueError(f"{needed:,} tokens are more than max_length={max_length:,}")
+
+    context = config.max_position_embeddings
+    capacity = min(max_length or prompts.bucket(needed + spare), context)
+    if cache is None:
+        shape = caches.shape_for(config, batch_size, capacity)
+        cache = caches.empty(shape, model.dtype, model.mesh)
+    elif cache.capacity < min(max_length or needed + spare, context):
+        cache = caches.grown(cache, capacity)
+    return cache, int(np.max(before))
