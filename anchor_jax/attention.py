@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from anchor_jax import backends, checks, sharding
 from anchor_jax.backends import Implementation
-from anchor_jax.config import AnchorConfig, with_defaults
+from anchor_jax.config import AnchorConfig, limit_of, with_defaults
 from anchor_jax.pallas_kernels.blocks import BLOCK
 from anchor_jax.problem import Attended, Inputs, Plan
 from anchor_jax.stripes import Stripes
@@ -117,7 +117,7 @@ def select_stripes(
     where = (q_offset, query_seq_lengths, key_value_seq_lengths)
     inputs, plan = _problem(query, key, None, config, scale, where, implementation)
     words = _run(lax.stop_gradient(inputs), plan, implementation)
-    return Stripes(words, inputs.span, plan.config.step, query.shape[1], key.shape[1])
+    return Stripes(words, inputs.span, plan.step, query.shape[1], key.shape[1])
 
 
 type Where = tuple[ArrayLike | None, ArrayLike | None, ArrayLike | None]  # Offset and lengths.
@@ -132,8 +132,12 @@ def attend(
     where: Where,
     stripes: Stripes | None,
     implementation: Implementation,
+    limit: jax.Array | None = None,
 ) -> tuple[Attended, jax.Array]:
-    """`anchor_attention` with all its results, and the density [B, N]."""
+    """`anchor_attention` with all its results, and the density [B, N].
+
+    A `limit`, which may be traced, stands in for the config's theta or budget.
+    """
     if stripes is not None:
         if not isinstance(stripes, Stripes):
             raise TypeError(f"stripes must come from select_stripes, got {type(stripes).__name__}")
@@ -141,6 +145,8 @@ def attend(
     inputs, plan = _problem(query, key, value, config, scale, where, implementation)
     if stripes is not None:
         inputs = inputs._replace(words=_words_of(stripes, inputs, plan))
+    if limit is not None:
+        inputs = inputs._replace(limit=jnp.full_like(inputs.limit, limit))
     attended = _run(inputs, plan, implementation)
     return attended, inputs.span.density(config.step, attended.kept)
 
@@ -159,8 +165,10 @@ def _problem(
     config = with_defaults(config)
     span = checks.checked_span(query, key, *where)
     groups = checks.count_groups(query.shape[1], where[0], config.step * BLOCK)
-    plan = Plan(config, checks.checked_scale(scale, query.shape[-1]), groups)
-    return Inputs(query, key, value, span, None), plan
+    scale = checks.checked_scale(scale, query.shape[-1])
+    limit = jnp.full(len(query), limit_of(config), jnp.float32)
+    plan = Plan(config.rule, config.step, config.budget is not None, scale, groups)
+    return Inputs(query, key, value, span, limit, None), plan
 
 
 def _words_of(stripes: Stripes, inputs: Inputs, plan: Plan) -> jax.Array:

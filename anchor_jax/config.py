@@ -73,5 +73,18 @@ def with_defaults(config: AnchorConfig) -> AnchorConfig:
     return config
 
 
+def at_nats(config: AnchorConfig, nats: float) -> AnchorConfig:
+    """Theta `nats`, or a budget of `exp(-nats)`, whichever the config has. More keeps more."""
+    if config.budget is None:
+        return dataclasses.replace(config, theta=nats)
+    return dataclasses.replace(config, budget=math.exp(-nats))
+
+
+def limit_of(config: AnchorConfig) -> float:
+    """The theta or the budget."""
+    config = with_defaults(config)
+    return config.budget or config.theta or 0.0
+
+
 def _is(value: object, kind: type) -> bool:
     return isinstance(value, kind) and not isinstance(value, bool)

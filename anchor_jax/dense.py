@@ -6,6 +6,7 @@ import math
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from anchor_jax import backends
 from anchor_jax.attention import anchor_attention
@@ -14,7 +15,7 @@ from anchor_jax.geometry import ceil_div
 from anchor_jax.online_softmax import Softmax, scores_of
 from anchor_jax.pallas_kernels.blocks import BLOCK, pad_to
 
-_ROWS, _PAIRS = 256, 256 * 512  # For each head, in one step.
+_ROWS, _PAIRS = 512, 512 * 512  # For each head, in one step.
 
 
 def dense_attention(
@@ -26,7 +27,7 @@ def dense_attention(
     """
     start = jnp.zeros_like(stop) if offset is None else offset
     portable = functools.partial(_tiled, start=start, stop=stop)
-    if offset is None and has_cudnn(query):
+    if offset is None and has_cudnn(query.dtype, query.shape[-1]):
         return lax.platform_dependent(query, key, value, cuda=cudnn_attention, default=portable)
     if query.shape[1] >= BLOCK and _best_backend(query) != "xla":
         # cuDNN's causal mask cannot take an offset, and our kernels can keep every key.
@@ -37,10 +38,9 @@ def dense_attention(
     return portable(query, key, value)
 
 
-def has_cudnn(query: jax.Array | jax.ShapeDtypeStruct) -> bool:
+def has_cudnn(dtype: DTypeLike, head_dim: int) -> bool:
     """JAX's cuDNN attention asks the host's GPU while it is traced, so this does too."""
-    head_dim = query.shape[-1]
-    fits = query.dtype != jnp.float32 and head_dim % 8 == 0 and head_dim <= 128
+    fits = dtype != jnp.float32 and head_dim % 8 == 0 and head_dim <= 128
     return fits and (backends.Target.here().major or 0) >= 8
 
 
@@ -55,38 +55,59 @@ def _best_backend(query: jax.Array) -> str:
 def _tiled(
     query: jax.Array, key: jax.Array, value: jax.Array, *, start: jax.Array, stop: jax.Array
 ) -> jax.Array:
-    """An online softmax over tiles, less those above the diagonal. It has a gradient."""
+    """Plain XLA, with a gradient."""
     batch_size, length, heads, head_dim = query.shape
-    keys, kv_heads = key.shape[1:3]
-    shared, height = heads // kv_heads, min(_ROWS, length)
-    width, strips = min(_PAIRS // height, keys), ceil_div(length, height)
+    kv_heads = key.shape[2]
+    # One KV head of one sequence at a time, unless all of them together are small.
+    together = length * key.shape[1] <= _PAIRS
+    problems = (
+        query.reshape(batch_size, length, kv_heads, -1, head_dim).transpose(0, 2, 3, 1, 4),
+        key.swapaxes(1, 2),
+        value.swapaxes(1, 2),
+        *(jnp.broadcast_to(x[:, None], (batch_size, kv_heads)) for x in (start, stop)),
+    )
+    problems = tuple(lax.collapse(x, 0, 2) for x in problems)
+    out = jax.vmap(_one_head)(*problems) if together else lax.map(lambda x: _one_head(*x), problems)
+    return out.reshape(batch_size, heads, length, head_dim).swapaxes(1, 2)
+
+
+def _one_head(
+    query: jax.Array, key: jax.Array, value: jax.Array, start: jax.Array, stop: jax.Array
+) -> jax.Array:
+    """Queries [heads, T, D] over keys [S, D], by tiles, less those above the diagonal."""
+    shared, length, head_dim = query.shape
+    height = length if length * len(key) <= _PAIRS else min(_ROWS, length)
+    width, strips = min(_PAIRS // height, len(key)), ceil_div(length, height)
     query = pad_to(query, 1, strips * height)
 
     def one_strip(first: jax.Array) -> jax.Array:
         rows = lax.dynamic_slice_in_dim(query, first, height, 1).astype(jnp.float32)
-        rows = rows.swapaxes(1, 2).reshape(batch_size, kv_heads, -1, head_dim) / math.sqrt(head_dim)
-        positions = start[:, None] + first + jnp.tile(jnp.arange(height), shared)
-        needed = jnp.where(start + first < stop, jnp.minimum(start + first + height, stop), 1).max()
+        rows, position = rows.reshape(-1, head_dim) / math.sqrt(head_dim), start + first
 
-        def add(state: Softmax, low: jax.Array) -> Softmax:
-            at = jnp.minimum(low, keys - width)  # The last tile overlaps the one before.
-            ids = at + jnp.arange(width)
-            is_real = (ids < stop[:, None])[:, None, :, None]
-            tile, values = (
-                jnp.where(is_real, lax.dynamic_slice_in_dim(x, at, width, 1).swapaxes(1, 2), 0)
-                for x in (key, value)
-            )
-            is_visible = (ids >= low) & (ids <= positions[:, None, :, None])
-            return state.add(jnp.where(is_visible, scores_of(rows, tile), -jnp.inf), values)
+        def add(state: Softmax, low: jax.Array, masked: bool) -> Softmax:
+            at = jnp.minimum(low, len(key) - width)  # The last tile overlaps the one before.
+            keys, values = (lax.dynamic_slice_in_dim(x, at, width) for x in (key, value))
+            scores = scores_of(rows, keys)
+            if masked:
+                ids = at + jnp.arange(width)
+                last = jnp.minimum(position + jnp.tile(jnp.arange(height), shared), stop - 1)
+                scores = jnp.where((ids >= low) & (ids <= last[:, None]), scores, -jnp.inf)
+                values = jnp.where(ids[:, None] < stop, values, 0)
+            return state.add(scores, values)
 
-        def add_if_needed(state: Softmax, low: jax.Array) -> tuple[Softmax, None]:
-            return lax.cond(low < needed, add, lambda state, _: state, state, low), None
+        def visit(state: Softmax, low: jax.Array) -> tuple[Softmax, None]:
+            is_needed = (low < position + height) & (low < stop) & (position < stop)
+            kind = is_needed * (1 + (low + width > position))
+            cases = [functools.partial(add, masked=masked) for masked in (False, True)]
+            return lax.switch(kind, [lambda state, _: state, *cases], state, low), None
 
-        if width == keys:
-            state = add(Softmax.empty(rows), jnp.int32(0))
+        if width == len(key):
+            state = add(Softmax.empty(rows), jnp.int32(0), masked=True)
         else:
-            state, _ = lax.scan(add_if_needed, Softmax.empty(rows), jnp.arange(0, keys, width))
-        return state.out.reshape(batch_size, heads, height, -1).swapaxes(1, 2).astype(query.dtype)
+            state, _ = lax.scan(visit, Softmax.empty(rows), jnp.arange(0, len(key), width))
+        # A strip of padding has seen no key. Keep its 0 / 0 out of the gradient.
+        out = state._replace(total=jnp.where(position < stop, state.total, 1)).out
+        return out.reshape(shared, height, head_dim).astype(query.dtype)
 
     out = lax.map(one_strip, jnp.arange(strips) * height)
     return lax.collapse(out.swapaxes(0, 1), 1, 3)[:, :length]

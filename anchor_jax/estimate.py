@@ -1,8 +1,8 @@
 """The selection rules, as one linear test for each block and key.
 
-A block drops key `k` if `sum_p weights[p] . (k - origin)**(p + 1) < level - theta`. Any origin gives
-the same answer in exact arithmetic. One near the keys keeps a large key bias, as Qwen2 has, from
-cancelling in the squares.
+A block drops key `k` if `sum_p weights[p] . (k - origin)**(p + 1) < level - theta`. Any origin
+gives the same answer in exact arithmetic. One near the keys keeps a large key bias, as Qwen2 has,
+from cancelling in the squares.
 """
 
 import jax
@@ -65,6 +65,6 @@ def pool(
     return weights, jnp.where(count > 0, level, jnp.inf)
 
 
-def thresholds(level: jax.Array, theta: jax.Array | float) -> jax.Array:
+def thresholds(level: jax.Array, theta: jax.Array) -> jax.Array:
     """`level - theta`, except that a block with no say has none even at an infinite theta."""
     return jnp.where(level == jnp.inf, jnp.inf, level - theta)

@@ -32,9 +32,9 @@ class Driver:
     groups_per_launch: int | None = None  # None: as many as the memory limits above allow.
 
     def __call__(self, inputs: Inputs, plan: Plan) -> Answer:
-        query, key, value, span, words = inputs
+        query, key, value, span, _, words = inputs
         batch_size, length, heads, _ = query.shape
-        step, width = plan.config.step, ceil_div(key.shape[1], WORD)
+        step, width = plan.step, ceil_div(key.shape[1], WORD)
         most = self.groups_per_launch or _groups_that_fit(batch_size * heads, key.shape[1])
         launches = ceil_div(plan.groups, most)
         groups = ceil_div(plan.groups, launches)
@@ -75,10 +75,10 @@ class Driver:
         self, inputs: Inputs, plan: Plan, starts: jax.Array, origin: jax.Array, centres: jax.Array
     ) -> jax.Array:
         """The words [B, N, groups, W] of one launch, right for each group's candidates."""
-        query, key, _, span, _ = inputs
+        query, key, _, span, limit, _ = inputs
         batch_size, _, heads, head_dim = query.shape
-        kv_heads, groups, config = key.shape[2], starts.shape[1], plan.config
-        shared, step = heads // kv_heads, config.step
+        kv_heads, groups = key.shape[2], starts.shape[1]
+        shared, step = heads // kv_heads, plan.step
         with jax.named_scope("anchor"):
             anchors = self.kernels.score_anchors(
                 query,
@@ -87,7 +87,7 @@ class Driver:
                 blocks=groups * step,
                 step=step,
                 scale=plan.scale,
-                log_sum_exp=config.rule == "variance",
+                log_sum_exp=plan.rule == "variance",
                 options=self.options,
             )
 
@@ -101,7 +101,7 @@ class Driver:
             candidates = span.candidates(step, starts)
             shape = (batch_size, groups, step, BLOCK)
             weights, level = estimate.pool(
-                config.rule,
+                plan.rule,
                 rows.reshape(*shape, heads, head_dim).astype(jnp.float32) * plan.scale,
                 is_real.reshape(shape),
                 anchors.swapaxes(1, 2).reshape(*shape, heads),
@@ -116,15 +116,12 @@ class Driver:
             stops = jnp.repeat(jnp.where(candidates > 0, BLOCK + candidates, 0), shared, axis=1)
 
         with jax.named_scope("select"):
-            theta: jax.Array | float
-            if config.budget is not None:
+            theta = limit[:, None, None, None]
+            if plan.by_budget:
                 mass = self.kernels.weigh_keys(
                     key, origin, weights, level, stops, options=self.options
                 )
-                theta = histogram.theta_for(mass, config.budget)[:, :, None]
-            else:
-                assert config.theta is not None
-                theta = config.theta
+                theta = histogram.theta_for(mass, theta)[:, :, None]
             words = self.kernels.select_keys(
                 key, origin, weights, estimate.thresholds(level, theta), stops, options=self.options
             )
@@ -135,8 +132,8 @@ class Driver:
         self, inputs: Inputs, plan: Plan, starts: jax.Array, kept: jax.Array, out: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         """Writes one launch's rows into `out`, and also returns their log-sum-exp."""
-        query, key, value, span, _ = inputs
-        step, width, lists = plan.config.step, kept.shape[-1], kept.shape[:3]
+        query, key, value, span, _, _ = inputs
+        step, width, lists = plan.step, kept.shape[-1], kept.shape[:3]
         with jax.named_scope("lists"):
             candidates = span.candidates(step, starts)[:, None]
             stops = jnp.minimum(starts + step * BLOCK, span.stop[:, None])[:, None]

@@ -45,7 +45,7 @@ class AnchorAttention(nnx.Module):
         rope_theta: float | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
-        precision: jax.lax.PrecisionLike = jax.lax.Precision.HIGHEST,
+        precision: jax.lax.Precision | str | None = jax.lax.Precision.HIGHEST,
         kernel_init: nnx.Initializer = nnx.initializers.lecun_normal(),
         out_kernel_init: nnx.Initializer | None = None,
         bias_init: nnx.Initializer = nnx.initializers.zeros_init(),

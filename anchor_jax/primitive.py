@@ -38,9 +38,9 @@ def _eager(*leaves: jax.Array, **params: Any) -> Sequence[jax.Array]:
 
 @_primitive.def_abstract_eval
 def _result_types(*leaves: Any, tree: Any, plan: Plan, **_: Any) -> list[Any]:
-    query, key, value, _span, _words = tree.unflatten(leaves)
+    query, key, value = tree.unflatten(leaves)[:3]
 
-    def like_query(shape: tuple[int, ...], dtype: type) -> Any:
+    def like_query(shape: tuple[int, ...], dtype: Any) -> Any:
         unsharded = query.sharding.update(spec=jax.P())  # `sharding.py` has split the work already.
         return query.update(shape=shape, dtype=jnp.dtype(dtype), sharding=unsharded)
 

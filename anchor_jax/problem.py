@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import jax
 
-from anchor_jax.config import AnchorConfig
 from anchor_jax.geometry import Span
 
 
@@ -16,6 +15,7 @@ class Inputs(NamedTuple):
     key: jax.Array
     value: jax.Array | None
     span: Span
+    limit: jax.Array  # float32 [B]: theta, or the budget. An array, so a search compiles once.
     words: jax.Array | None
 
 
@@ -23,7 +23,9 @@ class Inputs(NamedTuple):
 class Plan:
     """What is known when tracing."""
 
-    config: AnchorConfig  # With exactly one of theta and budget.
+    rule: str
+    step: int
+    by_budget: bool
     scale: float
     groups: int  # Enough to cover the query array, from its first row's group.
 

@@ -33,7 +33,7 @@ def _layout(inputs: Inputs, batch: Any, heads: Any, make: Callable[..., Any]) ->
     words = None if inputs.words is None else lists
     attended = Attended(rows, make(batch, None, heads), make(batch, heads, None))
     return (
-        Inputs(rows, rows, value, Span(make(batch), make(batch)), words),
+        Inputs(rows, rows, value, Span(make(batch), make(batch)), make(batch), words),
         lists if inputs.value is None else attended,
     )
 
@@ -61,7 +61,7 @@ def _automatic(local: Callable[[Inputs], Answer], inputs: Inputs) -> Answer:
     leaves, tree = jax.tree.flatten(inputs)
 
     def flat(*leaves: jax.Array) -> tuple[jax.Array, ...]:
-        return tuple(jax.tree.leaves(local(tree.unflatten(leaves))))
+        return tuple(jax.tree.leaves(local(jax.tree.unflatten(tree, leaves))))
 
     def partition(mesh: Any, arguments: Any, _: Any) -> tuple[Any, ...]:
         batch, _, heads = (*arguments[0].sharding.spec, None, None, None)[:3]

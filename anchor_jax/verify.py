@@ -1,6 +1,7 @@
 """Holds a backend to the reference. The test suite and `selftest` both use this."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from typing import Any
@@ -55,18 +56,8 @@ def verify(
     With `fused`, attention selects for itself, and must arrive at the stripes of `select_stripes`.
     """
 
-    @jax.jit
-    def run(query: jax.Array, key: jax.Array, value: jax.Array, where: Any) -> Any:
-        common = {"config": config, "implementation": implementation, **where}
-        stripes = select_stripes(query, key, **common)
-        given = None if fused else stripes
-        attended = anchor_attention(
-            query, key, value, stripes=given, return_residual=True, **common
-        )
-        return stripes.mask(), stripes.density, *attended
-
     where = {name: np.asarray(x, np.int32) for name, x in where.items()}
-    mask, density, out, lse = jax.device_get(run(query, key, value, where))
+    mask, density, out, lse = jax.device_get(_run(query, key, value, where, config, implementation, fused))
     queries, keys, values = jax.device_get((query, key, value))
     batch_size, length, heads, head_dim = query.shape
     config, tolerance, worst = with_defaults(config), Tolerance.of(query.dtype), 0.0
@@ -93,6 +84,23 @@ def verify(
         _require(off <= tolerance.nats, f"{place}: the log-sum-exp is off by {off:.2g}")
         worst = max(worst, error)
     return Verified(mask, density, out, worst)
+
+
+@functools.partial(jax.jit, static_argnames=("implementation", "fused"))
+def _run(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    where: dict[str, Any],
+    config: AnchorConfig,
+    implementation: Implementation,
+    fused: bool,
+) -> Any:
+    common: dict[str, Any] = {"config": config, "implementation": implementation, **where}
+    stripes = select_stripes(query, key, **common)
+    given = None if fused else stripes
+    attended = anchor_attention(query, key, value, stripes=given, return_residual=True, **common)
+    return stripes.mask(), stripes.density, *attended
 
 
 def check_stripes(

@@ -16,7 +16,7 @@ from anchor_jax import bits, estimate
 from anchor_jax.geometry import Span, ceil_div, spanned
 from anchor_jax.online_softmax import Softmax, scores_of
 from anchor_jax.pallas_kernels import histogram
-from anchor_jax.pallas_kernels.blocks import BLOCK, WORD
+from anchor_jax.pallas_kernels.blocks import BLOCK, WORD, pad_to
 from anchor_jax.problem import Answer, Attended, Inputs, Plan
 
 # Keys in one step over the stripes: wide while they last, since XLA's matmuls run fastest there,
@@ -30,21 +30,23 @@ class _Head(NamedTuple):
     """One KV head of one sequence, with what selection needs of its keys."""
 
     span: Span
-    keys: jax.Array  # [S, D]
+    keys: jax.Array  # [S rounded up to a chunk, D]
     values: jax.Array | None
     origin: jax.Array  # [D]
     centres: jax.Array  # [S // 128 + 1, D]
-    features: jax.Array  # [S rounded up to a chunk, powers * D]
+    limit: jax.Array
 
 
 def run(inputs: Inputs, plan: Plan) -> Answer:
-    query, key, value, span, words = inputs
-    batch_size, length, heads, head_dim = query.shape
+    query, key, value, span, limit, words = inputs
+    batch_size, length, heads, _ = query.shape
     keys, kv_heads = key.shape[1:3]
-    shared, step = heads // kv_heads, plan.config.step
+    shared, step, width = heads // kv_heads, plan.step, ceil_div(keys, WORD)
     blocks = min(step, spanned(length, BLOCK))  # A short call has fewer than a group's.
 
-    def one_group(batch: jax.Array, kv: jax.Array, head: _Head, group: jax.Array, answer: Answer):
+    def one_group(
+        batch: jax.Array, kv: jax.Array, head: _Head, group: jax.Array, answer: Answer
+    ) -> Answer:
         start = head.span.group_starts(step, group[None])
         candidates, start = head.span.candidates(step, start)[0], start[0]
         first = jnp.clip(head.span.start // BLOCK * BLOCK, start, start + (step - blocks) * BLOCK)
@@ -55,13 +57,13 @@ def run(inputs: Inputs, plan: Plan) -> Answer:
         rows = query.at[batch, at[None], my_heads[:, None]].get(mode="clip")
         rows = rows.astype(jnp.float32) * plan.scale
 
-        state = _exact_region(head, rows, start, positions, step)
+        state = exact_region(head.keys, head.values, head.span.stop, rows, start, positions, step)
         if words is None:
-            anchors = state.top if plan.config.rule == "mean" else state.lse
-            kept = _select(head, rows, is_real, anchors, candidates, plan)
+            anchors = state.top if plan.rule == "mean" else state.lse
+            kept = _select(head, rows, is_real, anchors, candidates, plan)[:, :width]
         else:
             kept = words[batch, my_heads, group]
-        kept &= bits.between(BLOCK, BLOCK + candidates, kept.shape[-1])
+        kept &= bits.between(BLOCK, BLOCK + candidates, width)
         if not isinstance(answer, Attended):
             return answer.at[batch, my_heads, group].set(kept)
 
@@ -79,7 +81,7 @@ def run(inputs: Inputs, plan: Plan) -> Answer:
             Span(span.start[batch], span.stop[batch]),
             key[batch, :, kv],
             None if value is None else value[batch, :, kv],
-            plan,
+            limit[batch],
         )
         size = step * BLOCK
         live = (head.span.stop - 1) // size - head.span.start // size + 1
@@ -89,21 +91,18 @@ def run(inputs: Inputs, plan: Plan) -> Answer:
     lists = (batch_size, heads, plan.groups)
     answer: Answer
     if value is None:
-        answer = jnp.zeros((*lists, ceil_div(keys, WORD)), jnp.uint32)
+        answer = jnp.zeros((*lists, width), jnp.uint32)
     else:
         lse = jnp.zeros(query.shape[:3], jnp.float32)
         answer = Attended(jnp.zeros_like(query), lse, jnp.zeros(lists, jnp.int32))
     return lax.fori_loop(0, batch_size * kv_heads, one_head, answer)
 
 
-def _prepare(span: Span, keys: jax.Array, values: jax.Array | None, plan: Plan) -> _Head:
+def _prepare(span: Span, keys: jax.Array, values: jax.Array | None, limit: jax.Array) -> _Head:
     origin = estimate.key_origin(keys[:, None])
     centres = estimate.candidate_means(keys[:, None], origin)
-    features = keys.astype(jnp.float32) - origin
-    if plan.config.rule == "variance":
-        features = jnp.concatenate([features, jnp.square(features)], -1)
-    features = jnp.pad(features, ((0, -len(keys) % _chunk(len(keys))), (0, 0)))
-    return _Head(span, keys, values, origin[0], centres[:, 0], features)
+    keys = pad_to(keys, 0, len(keys) + -len(keys) % _chunk(len(keys)))
+    return _Head(span, keys, values, origin[0], centres[:, 0], limit)
 
 
 def _chunk(keys: int) -> int:
@@ -114,15 +113,21 @@ def _gather(x: jax.Array | None, ids: jax.Array) -> jax.Array | None:
     return None if x is None else x.at[ids].get(mode="promise_in_bounds")
 
 
-def _exact_region(
-    head: _Head, rows: jax.Array, start: jax.Array, positions: jax.Array, step: int
+def exact_region(
+    keys: jax.Array,
+    values: jax.Array | None,
+    stop: jax.Array,
+    rows: jax.Array,
+    start: jax.Array,
+    positions: jax.Array,
+    step: int,
 ) -> Softmax:
     """The softmax of rows [heads, R, D] over the sink and the window."""
     shared, count, head_dim = rows.shape
     entries = jnp.arange((2 + step) * BLOCK)
     ids = entries + jnp.where(entries < BLOCK, 0, jnp.maximum(start - 2 * BLOCK, 0))
-    readable = jnp.minimum(ids, head.span.stop - 1)  # Padding may hold NaN: never read it.
-    keys, values = head.keys[readable], _gather(head.values, readable)
+    readable = jnp.minimum(ids, stop - 1)  # Padding may hold NaN: never read it.
+    keys, values = keys[readable], _gather(values, readable)
 
     strips = []
     height = ceil_div(count // BLOCK, _STRIPS) * BLOCK
@@ -148,7 +153,7 @@ def _select(
     """The words [heads, W] of the keys that the rule keeps, right for the candidates."""
     shared, _, head_dim = rows.shape
     weights, level = estimate.pool(
-        plan.config.rule,
+        plan.rule,
         rows.reshape(shared, -1, BLOCK, 1, head_dim),
         is_real.reshape(-1, BLOCK),
         anchors.reshape(shared, -1, BLOCK, 1),
@@ -162,27 +167,27 @@ def _select(
         return lax.fori_loop(0, jnp.where(candidates > 0, -(-stop // chunk), 0), body, initial)
 
     def score(i: jax.Array, estimates: jax.Array) -> jax.Array:
-        part = scores_of(weights, lax.dynamic_slice_in_dim(head.features, i * chunk, chunk))
-        return estimates.at[i].set(part.reshape(*level.shape, chunk))
+        features = lax.dynamic_slice_in_dim(head.keys, i * chunk, chunk) - head.origin
+        if plan.rule == "variance":
+            features = jnp.concatenate([features, jnp.square(features)], -1)
+        # Keys on the left: XLA's CPU matmul repacks its right operand, so that should be small.
+        part = scores_of(features, weights)
+        return estimates.at[i].set(part.reshape(chunk, *level.shape))
 
-    estimates = over_chunks(score, jnp.zeros((len(head.features) // chunk, *level.shape, chunk)))
+    estimates = over_chunks(score, jnp.zeros((len(head.keys) // chunk, chunk, *level.shape)))
 
     def weigh(i: jax.Array, mass: jax.Array) -> jax.Array:
         ids = i * chunk + jnp.arange(chunk)
-        margins = estimates[i] - level[..., None]
+        margins = jnp.moveaxis(estimates[i] - level, 0, -1)
         return mass + histogram.mass_by_bin(margins, (ids >= BLOCK) & (ids < stop))
 
-    theta: jax.Array | float
-    if plan.config.budget is not None:
+    theta = head.limit
+    if plan.by_budget:
         mass = over_chunks(weigh, jnp.zeros((shared, histogram.BINS, level.shape[1])))
-        theta = histogram.theta_for(mass, plan.config.budget)[:, None]
-    else:
-        assert plan.config.theta is not None
-        theta = plan.config.theta
+        theta = histogram.theta_for(mass, head.limit)[:, None]
     # "Not below", rather than "above", so that a NaN keeps its key.
-    dropped = (estimates < estimate.thresholds(level, theta)[..., None]).all(2)
-    words = bits.pack(~dropped).swapaxes(0, 1).reshape(shared, -1)
-    return words[:, : ceil_div(len(head.keys), WORD)]
+    dropped = (estimates < estimate.thresholds(level, theta)).all(-1)
+    return bits.pack(~dropped.reshape(-1, shared).T)
 
 
 def _stripes(head: _Head, rows: jax.Array, words: jax.Array, state: Softmax) -> Softmax:

@@ -156,7 +156,8 @@ def _locate(source: Source, config: LlamaConfig, tensors: dict[str, Tensor]) -> 
 
     head, embedding = "lm_head.weight", "model.embed_tokens.weight"
     if config.tie_word_embeddings and head in files and embedding in files:
-        if not np.array_equal(read(files.pop(head), head), read(files[embedding], embedding)):
+        is_copy = np.array_equal(read(files.pop(head), head), read(files[embedding], embedding))
+        if not is_copy:
             raise ValueError(
                 f"config.json ties the embeddings, but {head} differs from {embedding}; "
                 "override tie_word_embeddings to false to use it"

@@ -111,7 +111,7 @@ def token_ids(value: int | list[int] | None) -> tuple[int, ...]:
 
 
 def _rope_parameters(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Merges both spellings. A later layer replaces the scaling whole, and the base if it has one."""
+    """Merges both spellings. A later layer replaces the whole scaling, and any base it gives."""
     merged: dict[str, Any] = {}
     for layer in layers:
         kept = {name: merged.get(name) for name in ("rope_theta", "partial_rotary_factor")}

@@ -36,10 +36,12 @@ def forward(
     *,
     continues: bool = False,
     observe: Observer | None = None,
+    limit: jax.Array | None = None,
 ) -> Pass:
     """Runs the first `counts` [B] of `tokens` [B, T], and appends them to `cache` if there is one.
 
-    Only if `continues` do they attend to what the cache held before.
+    Only if `continues` do they attend to what the cache held before. A `limit` stands in for the
+    model's theta or budget.
     """
     axis = parallel.axis_of(model.mesh)
     cache_specs = None if cache is None else caches.specs(axis)
@@ -48,9 +50,9 @@ def forward(
     return parallel.on_shards(
         functools.partial(_on_one_device, continues=continues, observe=observe, axis=axis),
         model.mesh,
-        (parallel.model_specs(model, axis), whole, whole, cache_specs),
+        (parallel.model_specs(model, axis), whole, whole, cache_specs, whole),
         Pass(whole, cache_specs, by_head, by_head),
-    )(model, tokens, counts, cache)
+    )(model, tokens, counts, cache, limit)
 
 
 def _on_one_device(
@@ -58,6 +60,7 @@ def _on_one_device(
     tokens: jax.Array,
     counts: jax.Array,
     cache: KVCache | None,
+    limit: jax.Array | None,
     *,
     continues: bool,
     observe: Observer | None,
@@ -95,6 +98,7 @@ def _on_one_device(
                     where=(offset, None, stop),
                     stripes=None,
                     implementation=model.implementation,
+                    limit=limit,
                 )
             return out, (updated, density, observed)
 
@@ -105,9 +109,10 @@ def _on_one_device(
     x = model.embed_tokens[...].at[jnp.where(is_real, tokens, 0)]
     x = x.get(mode="fill", wrap_negative_indices=False)
     # The whole cache is carried, not scanned over, so that XLA updates it in place.
+    stores: Any = None if cache is None else (cache.keys, cache.values)
     (x, stores), (density, observed) = lax.scan(
         one_layer,
-        (x, None if cache is None else (cache.keys, cache.values)),
+        (x, stores),
         (jnp.arange(model.config.num_hidden_layers), model.layers),
     )
     return Pass(

@@ -45,10 +45,7 @@ def stream(
         seed: Of the sampling.
     """
     prompts.check_count("max_new_tokens", max_new_tokens)
-    if not 0 <= temperature < math.inf:
-        raise ValueError(f"temperature must be 0 or more, got {temperature}")
-    if not 0 < top_p <= 1:
-        raise ValueError(f"top_p must be above 0 and at most 1, got {top_p}")
+    check_sampling(temperature, top_p)
     stops = list(model.config.stop_tokens if stop_tokens is None else stop_tokens)
     if not all(isinstance(stop, int | np.integer) for stop in stops):
         raise TypeError(f"stop_tokens must be token ids, got {stops!r}")
@@ -72,7 +69,7 @@ def stream(
             counts = is_open.astype(np.int32)
             logits, cache = prefill_step(dense, chosen[:, None], counts, cache, True)
 
-    return steps(*first)
+    return steps(*jax.block_until_ready(first))
 
 
 def generate(model: Llama, tokens: Tokens, **options: Any) -> list[list[int]]:
@@ -83,6 +80,13 @@ def generate(model: Llama, tokens: Tokens, **options: Any) -> list[list[int]]:
     steps = list(stream(model, tokens, **options))
     sequences = range(len(np.asarray(tokens)))
     return [[token for step in steps if (token := step[i]) is not None] for i in sequences]
+
+
+def check_sampling(temperature: float, top_p: float) -> None:
+    if not 0 <= temperature < math.inf:
+        raise ValueError(f"temperature must be 0 or more, got {temperature}")
+    if not 0 < top_p <= 1:
+        raise ValueError(f"top_p must be above 0 and at most 1, got {top_p}")
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))

@@ -1,6 +1,7 @@
 """Runs prompts into a cache, whole or in chunks."""
 
 import functools
+import itertools
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -39,7 +40,7 @@ def prefill(
     chunk_size: int | None,
     spare: int = 0,
 ) -> tuple[jax.Array, KVCache]:
-    """`Llama.prefill`, with room for `spare` more tokens. It checks before it consumes the cache."""
+    """`Llama.prefill`, with room for `spare` more tokens. A refused call keeps its cache."""
     ids, counts = prompts.aligned(model.config, tokens, mask)
     for name, value in (("max_length", max_length), ("chunk_size", chunk_size)):
         if value is not None:
@@ -53,7 +54,7 @@ def prefill(
     first_cut = chunk - before % chunk if chunk < width else width
     cuts = [0, *range(first_cut, width, chunk), width]
     logits = None
-    for low, high in zip(cuts, cuts[1:], strict=False):
+    for low, high in itertools.pairwise(cuts):
         size = chunk if len(cuts) > 2 else prompts.bucket(width)
         size = min(size, chunk_size or size)
         piece = xp.pad(ids[:, low:high], ((0, 0), (0, size - (high - low))))

@@ -71,7 +71,7 @@ class Rope:
 
 
 def _yarn_ramp(given: Mapping[str, Any], head_dim: int, base: float, original: int) -> np.ndarray:
-    """0 for pairs that turn many times in the original context, up to 1 for those that barely do."""
+    """0 for pairs that turn many times in the original context, and 1 for those that barely do."""
 
     def pair_with(turns: float) -> float:
         return head_dim / 2 * math.log(original / (2 * math.pi * turns), base)

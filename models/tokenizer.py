@@ -105,6 +105,10 @@ class Tokenizer:
         """The text, less special tokens."""
         return self._decoder.decode([int(token) for token in tokens])
 
+    def spell(self, token: int) -> str:
+        """One token's text, even if it is special."""
+        return self._decoder.decode([token], skip_special_tokens=False)
+
     def decode_stream(self, tokens: Iterable[int]) -> Iterator[str]:
         """The text in pieces, each as soon as its characters are whole."""
         decoder = tokenizers.decoders.DecodeStream(skip_special_tokens=True)

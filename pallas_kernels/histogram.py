@@ -27,7 +27,7 @@ def mass_by_bin(margins: jax.Array, is_candidate: jax.Array) -> jax.Array:
     return jnp.vectorize(one_list, signature="(b,k),(k)->(n,b)")(margins, is_candidate)
 
 
-def theta_for(mass: jax.Array, budget: float) -> jax.Array:
+def theta_for(mass: jax.Array, budget: jax.Array) -> jax.Array:
     """The theta [...] that drops the most whole bins of [..., BINS, blocks] within the budget."""
     dropped = (jnp.cumsum(mass, -2).max(-1) <= budget).sum(-1)
     return jnp.where(dropped > 0, (BINS - dropped).astype(jnp.float32) / _PER_NAT, jnp.inf)

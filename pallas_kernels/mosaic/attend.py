@@ -231,7 +231,7 @@ def _consume(work: _Work, turns: Ref, me: jax.Array, scale: float) -> tuple[jax.
 
         plgpu.barrier_wait(turns.at[me])
         result, fresh, decay, top, total = pl.run_scoped(
-            overlapped, scores_type, plgpu.ACC(result.shape, jnp.float32)
+            overlapped, scores_type, plgpu.ACC((WGMMA_ROWS, head_dim), jnp.float32)
         )
         ring.release(step, work.k_tiles, work.v_tiles)
         return result * along_rows(decay, head_dim), fresh.astype(queries.dtype), top, total

@@ -8,9 +8,6 @@ from anchor_jax.pallas_kernels.blocks import Ref
 # From 0.12, inline code must declare that it leaves an input array alone.
 READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
 
-# Before 0.12, the interpreter cannot run a wgmma whose left operand is in registers.
-CAN_INTERPRET = jax.__version_info__ >= (0, 12)
-
 
 def store_uncoalesced(ref: Ref, value: jax.Array) -> None:
     """A store to global memory in whatever layout `value` has. From 0.12 that is opt-in."""

@@ -1,5 +1,7 @@
 """Register and shared-memory layouts that the kernels share."""
 
+from typing import Any
+
 import jax
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -12,7 +14,7 @@ WGMMA_ROWS = 64  # Rows of one wgmma instruction.
 
 # What wgmma reads without bank conflicts: tiles of 8 rows by 128 bytes, with each row's 16-byte
 # chunks permuted by `chunk ^ row`.
-SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
+SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
 
 MATRIX = plgpu.Layout.WGMMA
 PER_ROW = MATRIX.reduce(1)
@@ -37,7 +39,7 @@ def filled(columns: int, value: float, dtype: DTypeLike) -> jax.Array:
     return plgpu.layout_cast(lax.full((WGMMA_ROWS, columns), value, dtype), MATRIX)
 
 
-def iota(length: int, layout: object) -> jax.Array:
+def iota(length: int, layout: Any) -> jax.Array:
     return plgpu.broadcasted_iota("int32", (length,), 0, layout=layout)
 
 

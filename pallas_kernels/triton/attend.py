@@ -27,7 +27,8 @@ def attend_lists(
     _, length, heads, head_dim = query.shape
 
     def body(*refs: Ref) -> None:
-        q_ref, k_ref, v_ref, spans_ref, ids_ref, dropped_ref, order_ref, _, out_ref, lse_ref = refs
+        q_ref, k_ref, v_ref, spans_ref, ids_ref, dropped_ref, order_ref = refs[:7]
+        out_ref, lse_ref = refs[-2:]
         row, within, batch, head, block = Assignment.load(
             pl.program_id(0), order_ref, spans_ref, heads, step
         )

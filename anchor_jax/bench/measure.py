@@ -1,0 +1,82 @@
+"""Timing, memory, and finding the setting that gives a density."""
+
+import dataclasses
+import math
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from anchor_jax import progress
+from anchor_jax.config import AnchorConfig, at_nats
+
+type Timer = Callable[[], float]  # Runs something once, and returns its seconds.
+
+
+class Program:
+    """A compiled function with its arguments. Calling it is a `Timer`."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._arguments = jax.block_until_ready(jax.device_put(arguments))
+        self._compiled = jax.jit(function).lower(*arguments).compile()
+
+    def result(self) -> Any:
+        return jax.block_until_ready(self._compiled(*self._arguments))
+
+    def __call__(self) -> float:
+        clock = progress.Stopwatch()
+        self.result()
+        return clock.seconds
+
+    def memory(self) -> dict[str, int]:
+        """From the compiler's buffer assignment."""
+        sizes: Any = self._compiled.memory_analysis()
+        held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+        temporary = sizes.temp_size_in_bytes
+        return {"peak_bytes": held + temporary, "temporary_bytes": temporary}
+
+
+def medians(timers: dict[str, Timer], repeats: int) -> dict[str, float]:
+    """Warms each up, then takes turns, so that a machine whose speed drifts slows all alike."""
+    seconds: dict[str, list[float]] = {name: [] for name in timers}
+    for _ in progress.bar(range(1 + repeats), "Timing"):
+        for name, timer in timers.items():
+            seconds[name].append(timer())
+            if jax.default_backend() == "cpu":
+                time.sleep(min(seconds[name][-1], 0.2))  # A thread pool spins after its work.
+    return {name: statistics.median(times[1:]) for name, times in seconds.items()}
+
+
+def speedups(
+    seconds: float, baselines: dict[str, float], density: float | None = None
+) -> dict[str, Any]:
+    """Against the fastest baseline. The share of the limit only means something for the op."""
+    fastest = min(baselines, key=lambda name: baselines[name])
+    speedup = baselines[fastest] / seconds
+    row = {
+        "seconds": seconds,
+        "baseline_seconds": baselines,
+        "baseline": fastest,
+        "speedup": speedup,
+    }
+    return row if density is None else row | {"share_of_limit": speedup * density}
+
+
+def setting_for(
+    density: float, config: AnchorConfig, density_of: Callable[[AnchorConfig], float]
+) -> AnchorConfig:
+    """Bisects the config's theta or budget for `density`, to within 1% if it can."""
+    if density == 1 and config.budget is None:
+        return dataclasses.replace(config, theta=math.inf)
+    low, high = (-8.0, 24.0) if config.budget is None else (0.0, 16.0)
+    for _ in range(12):
+        middle = (low + high) / 2
+        config = at_nats(config, middle)
+        reached = density_of(config)
+        if abs(reached / density - 1) < 0.01:
+            return config
+        low, high = (middle, high) if reached < density else (low, middle)
+    progress.note(f"Density {density} is out of reach here; the nearest is {reached:.3f}.")
+    return config

@@ -1,0 +1,54 @@
+"""The benchmark's rows, as a table and as a plot."""
+
+from pathlib import Path
+from typing import Any
+
+from anchor_jax import plotting
+
+
+def table(rows: list[dict[str, Any]]) -> list[list[str]]:
+    """A column for each row of results."""
+    columns = [_cells(row) for row in rows]
+    names = dict.fromkeys(name for column in columns for name in column)
+    return [[name, *(column.get(name, "") for column in columns)] for name in names]
+
+
+def plot(rows: list[dict[str, Any]], title: str, path: Path) -> None:
+    figure = plotting.figure(8, 1.6 + 0.7 * len(rows))
+    axes = figure.subplots()
+    labels = [f"{r['tokens']:,} tokens, density {r['density']:.2f}\n{r['inputs']}" for r in rows]
+    limits = [1 / row["density"] for row in rows]
+    axes.barh(range(len(rows)), limits, color="#dde3ea", label="1 / density")
+    bars = axes.barh(range(len(rows)), [r["speedup"] for r in rows], height=0.5, label="measured")
+    axes.bar_label(bars, [f"{r['speedup']:.2f}x {r['baseline']}" for r in rows], padding=4)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_yticks(range(len(rows)), labels)
+    axes.invert_yaxis()
+    axes.set(xlabel="speedup over the fastest dense causal attention", title=title)
+    axes.legend()
+    figure.savefig(path)
+
+
+def _cells(row: dict[str, Any]) -> dict[str, str]:
+    def ms(seconds: float) -> str:
+        return f"{seconds * 1e3:,.2f} ms"
+
+    cells = {
+        "tokens": f"{row['tokens']:,}",
+        "heads, KV heads, size": f"{row['heads']}, {row['kv_heads']}, {row['head_dim']}",
+        "inputs": row["inputs"],
+        "density": f"{row['density']:.3f}",
+        "sparse": ms(row["seconds"]),
+    }
+    cells |= {name: ms(x) for name, x in row.get("baseline_seconds", {}).items()}
+    cells |= {f"{name} alone": ms(x) for name, x in row.get("stage_seconds", {}).items()}
+    for key, name, form in (
+        ("speedup", "speedup", "{:.2f}x".format),
+        ("share_of_limit", "share of the limit", "{:.0%}".format),
+        ("tflops", "TFLOP/s, attended pairs", "{:.3g}".format),
+        ("peak_bytes", "peak memory", lambda x: f"{x / 2**20:,.0f} MiB"),
+        ("sampled_error", "error of sampled rows", "{:.1e}".format),
+    ):
+        if key in row:
+            cells[name] = form(row[key])
+    return cells

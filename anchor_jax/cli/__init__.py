@@ -1,0 +1,61 @@
+"""The `anchor-jax` command."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+import jax
+
+from anchor_jax.cli import bench, generate, prefill, selftest
+from anchor_jax.paths import cache_dir
+
+_COMMANDS = {"prefill": prefill, "generate": generate, "bench": bench, "selftest": selftest}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="anchor-jax", description="Sparse prefill for long prompts, in JAX."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        summary = (module.__doc__ or "").partition("\n")[0]
+        command = commands.add_parser(
+            name, help=summary, description=module.__doc__, allow_abbrev=False
+        )
+        module.add_arguments(command)
+    args = parser.parse_args(argv)
+    _keep_compilations()
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    try:
+        return _COMMANDS[args.command].run(args) or 0
+    except KeyboardInterrupt:
+        print("\nanchor-jax: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except OSError as error:
+        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    except (ValueError, FloatingPointError, ModuleNotFoundError) as error:
+        message = str(error)
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        message = f"out of memory; use fewer tokens or a 16-bit --dtype ({error})"
+    print(f"anchor-jax: error: {message}", file=sys.stderr)
+    return 1
+
+
+def _keep_compilations() -> None:
+    """On disk, unless the user has chosen a place or the cache folder cannot be written."""
+    folder = cache_dir() / "compilations"
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
+        return
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

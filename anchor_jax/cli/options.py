@@ -1,0 +1,111 @@
+"""The flags that the commands share, and what they load."""
+
+import argparse
+import json
+from collections.abc import Callable
+from typing import Any
+
+from anchor_jax import backends, progress
+from anchor_jax.checks import DTYPES
+from anchor_jax.config import RULES, AnchorConfig, with_defaults
+from anchor_jax.models import Llama, Tokenizer
+from anchor_jax.models.config import LlamaConfig
+from anchor_jax.models.hub import Source
+from anchor_jax.models.llama import checked_dtype, read_config
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def positive[T: (int, float)](kind: Callable[[str], T]) -> Callable[[str], T]:
+    def number(text: str) -> T:
+        if not 0 < (value := kind(text)) < float("inf"):
+            raise argparse.ArgumentTypeError(f"must be above 0, got {text}")
+        return value
+
+    number.__name__ = "integer" if kind is int else "number"
+    return number
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the results as JSON")
+
+
+def add_model(parser: argparse.ArgumentParser, default: str | None = DEFAULT_MODEL) -> None:
+    model = parser.add_argument_group("model")
+    model.add_argument(
+        "--model", default=default, metavar="NAME", help="hub name or folder (%(default)s)"
+    )
+    model.add_argument("--dtype", choices=DTYPES, help="float32 on a CPU, bfloat16 on a GPU")
+    model.add_argument(
+        "--config-overrides",
+        type=json_object,
+        metavar="JSON",
+        help="entries that replace config.json's, such as max_position_embeddings",
+    )
+    attention = parser.add_argument_group("attention")
+    attention.add_argument("--rule", choices=RULES, default="variance", help="(%(default)s)")
+    limit = attention.add_mutually_exclusive_group()
+    limit.add_argument("--theta", type=float, help="drop keys this many nats below the anchor")
+    limit.add_argument("--budget", type=float, help="drop at most this estimated attention mass")
+    attention.add_argument(
+        "--step", type=int, default=4, help="blocks of 128 queries that share stripes (%(default)s)"
+    )
+    attention.add_argument("--implementation", choices=backends.NAMES, help="the best that fits")
+
+
+def setting(args: argparse.Namespace) -> AnchorConfig:
+    config = AnchorConfig(rule=args.rule, theta=args.theta, budget=args.budget, step=args.step)
+    return with_defaults(config)
+
+
+def as_flags(config: AnchorConfig) -> str:
+    limit = f"--theta {config.theta:g}" if config.budget is None else f"--budget {config.budget:g}"
+    return f"--rule {config.rule} {limit} --step {config.step}"
+
+
+def inspect_model(args: argparse.Namespace) -> tuple[LlamaConfig, Tokenizer]:
+    """Checks the flags and reads the small files, so that a mistake costs no download."""
+    setting(args)
+    with progress.stage(f"Reading {args.model}"):
+        config = read_config(Source.of(args.model), args.config_overrides)
+        backend(args, config.head_dim)
+        return config, Tokenizer.from_pretrained(args.model)
+
+
+def load_model(args: argparse.Namespace, **more: Any) -> Llama:
+    with progress.stage("Loading the weights"):
+        return Llama.from_pretrained(
+            args.model,
+            args.dtype,
+            setting(args),
+            args.implementation,
+            args.config_overrides,
+            **more,
+        )
+
+
+def backend(args: argparse.Namespace, head_dim: int) -> str:
+    dtype = checked_dtype(args.dtype)
+    return backends.choose(args.implementation, dtype, head_dim, backends.Target.here())
+
+
+def print_json(result: Any) -> None:
+    """Strict JSON, which has no infinity: that becomes a string."""
+    print(json.dumps(json.loads(json.dumps(result), parse_constant=str), indent=2))
+
+
+def print_table(rows: list[list[str]]) -> None:
+    widths = [max(len(row[i]) for row in rows) for i in range(len(rows[0]))]
+    for first, *rest in rows:
+        cells = (cell.rjust(width) for cell, width in zip(rest, widths[1:], strict=True))
+        print("  ".join([first.ljust(widths[0]), *cells]).rstrip())
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(f"must be a JSON object, got {text}")
+    return value

@@ -1,0 +1,41 @@
+"""Check every backend that this machine can run against the reference."""
+
+import argparse
+
+from anchor_jax import backends, hardware, processes, progress, selftest
+from anchor_jax.cli import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--implementation", choices=backends.NAMES, help="check this one alone")
+    parser.add_argument(
+        "--timeout",
+        type=options.positive(float),
+        metavar="SECONDS",
+        help="for each backend (170 on a GPU, 600 on a CPU)",
+    )
+    options.add_json(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    processes.share_gpu()
+    timeout = args.timeout or (600 if backends.Target.here().platform == "cpu" else 170)
+    with progress.stage(f"Checking the backends on {hardware.describe()}"):
+        results = list(selftest.run(args.implementation, timeout))
+    ran = [result for result in results if result["mode"] != "skipped"]
+    passed = bool(ran) and not any("error" in result for result in ran)
+    if args.json:
+        options.print_json({"hardware": hardware.describe(), "passed": passed, "backends": results})
+        return int(not passed)
+    for result in results:
+        if result["mode"] == "skipped":
+            verdict = f"skipped: it {result['reason']}"
+        elif "error" in result:
+            verdict = f"FAILED ({result['mode']}): {result['error']}"
+        else:
+            verdict = (
+                f"passed ({result['mode']}): {result['cases']} cases in {result['seconds']:.0f} s, "
+                f"worst error {result['worst_error']:.1e}"
+            )
+        print(f"{result['backend']:7} {verdict}")
+    return int(not passed)

@@ -1,0 +1,1 @@
+"""Compares sparse prefill with dense attention, on real models."""

@@ -1,0 +1,45 @@
+"""The texts that the commands run on."""
+
+import dataclasses
+import pydoc_data.topics
+
+import numpy as np
+
+from anchor_jax import files, progress
+from anchor_jax.models import Tokenizer, prompts
+from anchor_jax.models.config import LlamaConfig
+
+DEFAULT_TOKENS = 8192
+
+
+@dataclasses.dataclass(frozen=True)
+class Text:
+    content: str
+    path: str | None  # None for Python's language reference.
+
+
+def read(path: str | None) -> Text:
+    if path is None:
+        return Text("\n".join(pydoc_data.topics.topics.values()), None)
+    return Text(files.read_text(path), path)
+
+
+def first_tokens(
+    text: Text, tokenizer: Tokenizer, config: LlamaConfig, count: int | None
+) -> np.ndarray:
+    """By default all of a user's text. The built-in one repeats to reach any count."""
+    prompts.check_fits(config, count or 1)
+    tokens = tokenizer.encode(text.content)
+    if text.path is None:
+        count = count or min(DEFAULT_TOKENS, config.max_position_embeddings)
+        if count > len(tokens):
+            progress.note(f"The built-in text has {len(tokens):,} tokens, so it repeats.")
+            tokens += tokenizer.encode(text.content, bos=False) * (count // len(tokens) + 1)
+    elif count is not None and count > len(tokens):
+        progress.note(f"{text.path} has only {len(tokens):,} tokens; using them all.")
+    elif count is None and len(tokens) > config.max_position_embeddings:
+        raise ValueError(
+            f"{text.path} has {len(tokens):,} tokens, more than the model's context of "
+            f"{config.max_position_embeddings:,}; pass --tokens to use its start"
+        )
+    return prompts.aligned(config, [tokens[:count]], None)[0][0]

@@ -1,0 +1,20 @@
+"""Figures, for those who have installed matplotlib."""
+
+from pathlib import Path
+from typing import Any
+
+
+def figure(width: float, height: float) -> Any:
+    try:
+        from matplotlib.figure import Figure
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError("plots need matplotlib: pip install matplotlib") from error
+    return Figure(figsize=(width, height), dpi=110, layout="constrained")
+
+
+def check_can_save(path: Path) -> None:
+    """Call before the long run whose results the plot will show."""
+    kinds = figure(1, 1).canvas.get_supported_filetypes()
+    if path.suffix[1:].lower() not in kinds:
+        raise ValueError(f"cannot plot to {path}: end its name in .png, .svg or .pdf")
+    path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,30 @@
+"""Runs a part of this package in a process of its own, since a kernel with a barrier bug hangs."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+
+def share_gpu() -> None:
+    """Call before JAX touches the GPU, or this process takes most of its memory."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def run_json(arguments: list[str], timeout: float) -> dict[str, Any]:
+    """The JSON that `python -m ARGUMENTS` prints, or `{"error": why}`."""
+    # The child must find this copy of the package, installed or not, and nothing of the user's.
+    paths = [str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH")]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    command = [sys.executable, "-P", "-m", *arguments]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=env)
+    except subprocess.TimeoutExpired:
+        return {"error": f"no result in {timeout:.0f} s"}
+    try:
+        return json.loads(done.stdout)
+    except ValueError:
+        last_lines = "\n".join(done.stderr.strip().splitlines()[-6:])
+        return {"error": f"exit status {done.returncode}: {last_lines}"}
