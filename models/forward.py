@@ -17,15 +17,15 @@ from anchor_jax.models.cache import KVCache
 if TYPE_CHECKING:
     from anchor_jax.models.llama import Llama
 
-# Sees each layer's rotated query and key and its value. Its results have heads as their axis 1.
-type Observer = Callable[[jax.Array, jax.Array, jax.Array], Any]
+# Replaces a layer's attention, for evaluation. From the rotated query and key, the value and the
+# limit, it returns the output and any records, which have the heads as their axis 1.
+type Hook = Callable[[jax.Array, jax.Array, jax.Array, Any], tuple[jax.Array, Any]]
 
 
 class Pass(NamedTuple):
     hidden: jax.Array  # [B, T, hidden], before the final norm.
     cache: KVCache | None
-    density: jax.Array  # [layers, B, N]
-    observed: Any  # Stacked over the layers.
+    records: Any  # The density [layers, B, N], or the hook's records, stacked likewise.
 
 
 def forward(
@@ -35,7 +35,7 @@ def forward(
     cache: KVCache | None = None,
     *,
     continues: bool = False,
-    observe: Observer | None = None,
+    hook: Hook | None = None,
     limit: jax.Array | None = None,
 ) -> Pass:
     """Runs the first `counts` [B] of `tokens` [B, T], and appends them to `cache` if there is one.
@@ -48,10 +48,10 @@ def forward(
     by_head: Any = jax.P(None, None, axis)
     whole: Any = jax.P()
     return parallel.on_shards(
-        functools.partial(_on_one_device, continues=continues, observe=observe, axis=axis),
+        functools.partial(_on_one_device, continues=continues, hook=hook, axis=axis),
         model.mesh,
         (parallel.model_specs(model, axis), whole, whole, cache_specs, whole),
-        Pass(whole, cache_specs, by_head, by_head),
+        Pass(whole, cache_specs, by_head),
     )(model, tokens, counts, cache, limit)
 
 
@@ -63,7 +63,7 @@ def _on_one_device(
     limit: jax.Array | None,
     *,
     continues: bool,
-    observe: Observer | None,
+    hook: Hook | None,
     axis: str | None,
 ) -> Pass:
     batch_size, length = tokens.shape
@@ -77,7 +77,6 @@ def _on_one_device(
         (x, stores), (index, layer) = carry, scanned
 
         def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> tuple[jax.Array, Any]:
-            observed = None if observe is None else observe(query, key, value)
             updated = None
             if stores is not None:
                 slots = jnp.where(is_real, positions, stores[0].shape[2])  # Padding is dropped.
@@ -88,11 +87,13 @@ def _on_one_device(
                 )
                 if continues:
                     key, value = (store[index] for store in updated)
-            if model.attention is None:
+            if hook is not None:
+                out, records = hook(query, key, value, limit)
+            elif model.attention is None:
                 out = dense_attention(query, key, value, offset, stop)
-                density = jnp.ones((batch_size, query.shape[2]), jnp.float32)
+                records = jnp.ones((batch_size, query.shape[2]), jnp.float32)
             else:
-                (out, *_), density = attention.attend(
+                (out, *_), records = attention.attend(
                     *(query, key, value, model.attention),
                     scale=None,
                     where=(offset, None, stop),
@@ -100,21 +101,19 @@ def _on_one_device(
                     implementation=model.implementation,
                     limit=limit,
                 )
-            return out, (updated, density, observed)
+            return out, (updated, records)
 
-        x, (stores, *results) = layer(x, rotation, attend, axis)
-        return (x, stores), results
+        x, (stores, records) = layer(x, rotation, attend, axis)
+        return (x, stores), records
 
     # An id outside the vocabulary, which a traced call cannot refuse, becomes NaN.
     x = model.embed_tokens[...].at[jnp.where(is_real, tokens, 0)]
     x = x.get(mode="fill", wrap_negative_indices=False)
     # The whole cache is carried, not scanned over, so that XLA updates it in place.
     stores: Any = None if cache is None else (cache.keys, cache.values)
-    (x, stores), (density, observed) = lax.scan(
+    (x, stores), records = lax.scan(
         one_layer,
         (x, stores),
         (jnp.arange(model.config.num_hidden_layers), model.layers),
     )
-    return Pass(
-        x, None if cache is None else KVCache(stores[0], stores[1], stop), density, observed
-    )
+    return Pass(x, None if cache is None else KVCache(stores[0], stores[1], stop), records)

@@ -23,7 +23,7 @@ def prefill_step(
     model: "Llama", tokens: jax.Array, counts: jax.Array, cache: KVCache, continues: bool
 ) -> tuple[jax.Array, KVCache]:
     """The logits [B, vocab] after each sequence's last token here, and the longer cache."""
-    hidden, longer, _, _ = forward(model, tokens, counts, cache, continues=continues)
+    hidden, longer, _ = forward(model, tokens, counts, cache, continues=continues)
     assert longer is not None
     logits = model._logits(hidden[jnp.arange(len(counts)), counts - 1])
     # A traced call cannot refuse an overflow, but must not look right.

@@ -67,10 +67,6 @@ class Tokenizer:
         except Exception as error:  # The library raises nothing narrower.
             raise ValueError(f"{path} is not a valid tokenizer: {error}") from error
 
-    @property
-    def has_chat_template(self) -> bool:
-        return self._template is not None
-
     def encode(self, text: str, *, bos: bool = True) -> list[int]:
         """Plain text. With `bos`, it starts as the checkpoint starts a sequence."""
         if not isinstance(text, str):
@@ -100,6 +96,12 @@ class Tokenizer:
         text = self._control.sub(lambda match: self._aliases[match[0]], text)
         text = re.sub(rf"\({self._secret}:(\d+)\)", lambda match: hidden[int(match[1])], text)
         return [self._real_ids.get(token, token) for token in self.encode(text, bos=False)]
+
+    def encode_prompt(self, text: str, *, raw: bool = False) -> list[int]:
+        """One message from the user; or plain text, if `raw` or if there is no chat template."""
+        if raw or self._template is None:
+            return self.encode(text)
+        return self.encode_chat([{"role": "user", "content": text}])
 
     def decode(self, tokens: Iterable[int]) -> str:
         """The text, less special tokens."""

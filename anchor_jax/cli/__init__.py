@@ -8,10 +8,16 @@ from collections.abc import Sequence
 
 import jax
 
-from anchor_jax.cli import bench, generate, prefill, selftest
+from anchor_jax.cli import bench, evaluate, generate, prefill, selftest
 from anchor_jax.paths import cache_dir
 
-_COMMANDS = {"prefill": prefill, "generate": generate, "bench": bench, "selftest": selftest}
+_COMMANDS = {
+    "prefill": prefill,
+    "generate": generate,
+    "eval": evaluate,
+    "bench": bench,
+    "selftest": selftest,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -30,10 +30,7 @@ def run(args: argparse.Namespace) -> None:
     if args.file is not None:
         text = f"{files.read_text(args.file).rstrip()}\n\n{text}"
     config, tokenizer = options.inspect_model(args)
-    if tokenizer.has_chat_template and not args.raw:
-        prompt = tokenizer.encode_chat([{"role": "user", "content": text}])
-    else:
-        prompt = tokenizer.encode(text)
+    prompt = tokenizer.encode_prompt(text, raw=args.raw)
     prompts.check_fits(config, len(prompt))
     model = options.load_model(args)
 

@@ -1,6 +1,7 @@
 """How far sparse prefill moves a model's predictions."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -8,6 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from anchor_jax import progress
+from anchor_jax.attention import attend
+from anchor_jax.config import AnchorConfig, at_nats, limit_of, with_defaults
+from anchor_jax.evaluation.store import Store
 from anchor_jax.models import Llama
 from anchor_jax.models import cache as caches
 from anchor_jax.models.forward import forward
@@ -30,7 +34,7 @@ def whole_prefill(model: Llama, tokens: jax.Array, limit: jax.Array | None = Non
     """All the work of `model.prefill` on [T], keeping the hidden states and the densities too."""
     cache = caches.empty(caches.shape_for(model.config, 1, len(tokens)), model.dtype, model.mesh)
     done = forward(model, tokens[None], jnp.array([len(tokens)]), cache, limit=limit)
-    return done.hidden[0], done.density[:, 0], model._logits(done.hidden[0, -1]), done.cache
+    return done.hidden[0], done.records[:, 0], model._logits(done.hidden[0, -1]), done.cache
 
 
 def timed_prefill(model: Llama, tokens: np.ndarray, name: str) -> Prefill:
@@ -49,18 +53,103 @@ def timed_prefill(model: Llama, tokens: np.ndarray, name: str) -> Prefill:
     return Prefill(hidden, np.asarray(density), int(logits.argmax()), seconds, compile_seconds)
 
 
+class Judge:
+    """Compares settings with dense attention on one text. The dense pass is run once, and kept."""
+
+    def __init__(self, model: Llama, tokens: np.ndarray, store: Store) -> None:
+        def dense_pass() -> np.ndarray:
+            with progress.stage(f"Prefilling {len(tokens):,} tokens, dense"):
+                hidden = whole_prefill(model.with_attention(None), tokens)[0]
+                return np.asarray(hidden, np.float32)
+
+        self.model, self.tokens = model, tokens
+        self._dense = store.array(("hidden", tokens.tolist()), dense_pass).astype(model.dtype)
+
+    def compare(self, hidden: jax.Array) -> dict[str, Any]:
+        return compare(self.model, self.tokens, hidden, self._dense)
+
+    def quickly(self, config: AnchorConfig) -> dict[str, Any]:
+        """Without the recall. Settings of the model's own kind share one compile."""
+        hidden, density = whole_prefill(self.model, self.tokens, np.float32(limit_of(config)))[:2]
+        return {"density": float(density.mean()), **self.compare(hidden)}
+
+    def fully(self) -> dict[str, Any]:
+        """The model's own setting."""
+        with progress.stage(f"Prefilling {len(self.tokens):,} tokens, sparse, with the recall"):
+            hidden, density, recall = jax.device_get(_with_recall(self.model, self.tokens))
+        recall = recall[:, :, first_position(len(self.tokens)) :]
+        by_head, faintest = recall.mean(-1, np.float64), max(1, recall.size // 100)
+        layer, head = np.unravel_index(by_head.argmin(), by_head.shape)
+        return {
+            "density": float(density.mean()),
+            **self.compare(hidden),
+            "recall": {
+                "mean": float(by_head.mean()),
+                "worst_head": float(by_head.min()),
+                "worst_head_at": {"layer": int(layer), "head": int(head)},
+                "worst_1_percent": float(
+                    np.partition(recall, faintest - 1, None)[:faintest].mean()
+                ),
+            },
+            "density_by_head": density.astype(float).round(4).tolist(),
+        }
+
+    def sparsest(self, max_kl: float) -> tuple[AnchorConfig, dict[str, Any]]:
+        """Bisects in steps of 1/4 nat. What it returns was measured, and met `max_kl`."""
+        assert self.model.attention is not None
+        config = with_defaults(self.model.attention)
+        best = (
+            AnchorConfig(rule=config.rule, theta=math.inf, step=config.step),
+            {"density": 1.0, "kl": 0.0},
+        )
+        low, high = (0, 128) if config.budget is None else (0, 64)
+        while high - low > 1:
+            middle = (low + high) // 2
+            tried = at_nats(config, middle / 4)
+            if tried.budget is not None:  # As it will be printed.
+                tried = dataclasses.replace(tried, budget=float(f"{tried.budget:.2g}"))
+            scores = self.quickly(tried)
+            progress.note(
+                f"{limit_of(tried):g}: density {scores['density']:.3f}, KL {scores['kl']:.2g}"
+            )
+            if scores["kl"] <= max_kl:
+                best, high = (tried, scores), middle
+            else:
+                low = middle
+        return best
+
+
+@jax.jit
+def _with_recall(model: Llama, tokens: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """A row's recall is the share of its dense attention that it kept: a ratio of two sums."""
+    assert model.attention is not None
+    configs = (model.attention, AnchorConfig(rule="mean", theta=math.inf))
+
+    def hook(query: jax.Array, key: jax.Array, value: jax.Array, _: Any) -> tuple[jax.Array, Any]:
+        (sparse, density), (dense, _) = (
+            attend(query, key, value, config, None, (None,) * 3, None, model.implementation)
+            for config in configs
+        )
+        return sparse.out, (density, jnp.exp(jnp.minimum(sparse.lse - dense.lse, 0)).swapaxes(1, 2))
+
+    hidden, _, (density, recall) = forward(model, tokens[None], jnp.array([len(tokens)]), hook=hook)
+    return hidden[0], density[:, 0], recall[:, 0]
+
+
 def first_position(length: int) -> int:
     """Early rows have few candidates or none, and would flatter any setting."""
     return min(2048, length // 4)
 
 
 def compare(
-    model: Llama, tokens: np.ndarray, sparse: jax.Array, dense: jax.Array
+    model: Llama, tokens: np.ndarray, sparse: jax.Array, dense: jax.Array | np.ndarray
 ) -> dict[str, Any]:
     """KL(dense || sparse), top-1 agreement and perplexities, from final hidden states."""
     first = first_position(len(tokens))
     rows = _by_row(model, sparse[first:], dense[first:], np.roll(tokens, -1)[first:])
     kl, agrees, *surprises = (np.asarray(x, np.float64) for x in rows)
+    if not np.isfinite(kl).all():
+        raise FloatingPointError(f"the model's logits are not finite in {model.dtype}")
     # The last position has no next token.
     perplexities = [float(np.exp(x[:-1].mean())) if len(x) > 1 else None for x in surprises]
     return {

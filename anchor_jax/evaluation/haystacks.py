@@ -1,0 +1,136 @@
+"""Synthetic retrieval tasks in the manner of RULER: facts hidden in a text, at any length."""
+
+import dataclasses
+import random
+import string
+from collections.abc import Callable
+
+from anchor_jax.evaluation.cases import Case, common_start
+from anchor_jax.models import Tokenizer
+
+_NOUNS = (
+    *("anchor", "banana", "candle", "dolphin", "emerald", "forest", "guitar", "harbor", "island"),
+    *("jungle", "kitten", "lantern", "mountain", "noodle", "ocean", "pencil", "rabbit", "saddle"),
+    *("tiger", "umbrella", "violin", "walnut", "yogurt", "zebra"),
+)
+_INTRODUCTION = "Some facts are hidden in the following text. Remember them.\n\n"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Question:
+    text: str
+    lead: str  # The start of the answer, given so that a small model comes to the point.
+    answers: list[str]
+    depth: float | None = None
+
+
+type _Document = tuple[list[tuple[float, str]], list[_Question]]  # Facts at depths, and questions.
+
+
+def _secrets(chance: random.Random, depths: list[float]) -> _Document:
+    facts, questions = [], []
+    for noun, depth in zip(chance.sample(_NOUNS, len(depths)), depths, strict=True):
+        lead, number = f"The secret number of the {noun} is", str(chance.randrange(10**5, 10**6))
+        facts.append((depth, f"{lead} {number}."))
+        questions.append(
+            _Question(f"What is the secret number of the {noun}?", lead, [number], depth)
+        )
+    return facts, questions
+
+
+def _needle(chance: random.Random, number: int, count: int) -> _Document:
+    # Deepest first, so that each text starts as the one before did.
+    return _secrets(chance, [round(1 - number / (count - 1), 3) if count > 1 else 0.5])
+
+
+def _multi_key(chance: random.Random, *_: int) -> _Document:
+    return _secrets(chance, [round((i + chance.random()) / 10, 3) for i in range(10)])
+
+
+def _multi_value(chance: random.Random, *_: int) -> _Document:
+    facts, questions = [], []
+    for noun in chance.sample(_NOUNS, 4):
+        numbers = [str(x) for x in chance.sample(range(1000, 10000), 3)]
+        facts += [(chance.random(), f"One secret number of the {noun} is {x}.") for x in numbers]
+        lead = f"The three secret numbers of the {noun} are"
+        questions.append(
+            _Question(f"What are all the secret numbers of the {noun}?", lead, numbers)
+        )
+    return facts, questions
+
+
+def _variables(chance: random.Random, *_: int) -> _Document:
+    facts, questions = [], []
+    for value in map(str, chance.sample(range(10**4, 10**5), 4)):
+        names = ["".join(chance.choices(string.ascii_uppercase, k=5)) for _ in range(3)]
+        sources, depths = (
+            [value, *(f"VAR {x}" for x in names[:-1])],
+            sorted(chance.random() for _ in names),
+        )
+        facts += [(d, f"VAR {n} = {s}") for d, n, s in zip(depths, names, sources, strict=True)]
+        lead = f"The three variables that are assigned the value {value} are"
+        questions.append(_Question(f"Which variables are assigned the value {value}?", lead, names))
+    return facts, questions
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    document: Callable[[random.Random, int, int], _Document]
+    cases: int  # By default.
+    new_tokens: int
+
+
+TASKS = {
+    "needle": Task(_needle, 5, 8),
+    "multi-key": Task(_multi_key, 10, 8),
+    "multi-value": Task(_multi_value, 4, 24),
+    "variables": Task(_variables, 4, 24),
+}
+
+
+def build(
+    name: str, tokenizer: Tokenizer, filler: str, length: int, count: int | None, raw: bool = False
+) -> list[Case]:
+    """`count` cases of at most `length` tokens, the generated ones included.
+
+    The questions about one text follow each other, so that they can share its prefill.
+    """
+    task, chance = TASKS[name], random.Random(name)
+    count = count or task.cases
+
+    def encode(text: str) -> list[int]:
+        return tokenizer.encode(text, bos=False)
+
+    # The template's own tokens are what two different prompts start and end with.
+    first, second = (tokenizer.encode_prompt(text, raw=raw) for text in ("A", "Z"))
+    opening = first[: common_start(first, second)] + encode(_INTRODUCTION)
+    closing = first[len(first) - common_start(first[::-1], second[::-1]) :] or encode("\n")
+    hay = encode(filler)
+    hay *= length // len(hay) + 1
+
+    cases: list[Case] = []
+    while len(cases) < count:
+        facts, questions = task.document(chance, len(cases), count)
+        needles = [(depth, encode(f"\n{fact}\n")) for depth, fact in sorted(facts)]
+        endings = [[*encode(f"\n\n{q.text}"), *closing, *encode(q.lead)] for q in questions]
+        fixed = len(opening) + sum(len(x) for _, x in needles) + max(map(len, endings))
+        room = length - fixed - task.new_tokens
+        if room < 1:
+            raise ValueError(
+                f"the {name} task needs at least {length - room + 1} tokens, got {length}"
+            )
+        text, used = list(opening), 0
+        for depth, needle in needles:
+            at = _line_end_before(tokenizer, hay, round(depth * room), used)
+            text, used = [*text, *hay[used:at], *needle], at
+        text += hay[used:room]
+        cases += [
+            Case([*text, *ending], q.answers, task.new_tokens, depth=q.depth)
+            for q, ending in zip(questions, endings, strict=True)
+        ]
+    return cases[:count]
+
+
+def _line_end_before(tokenizer: Tokenizer, hay: list[int], at: int, earliest: int) -> int:
+    nearby = range(at, max(at - 40, earliest), -1)
+    return next((i for i in nearby if "\n" in tokenizer.spell(hay[i - 1])), max(at, earliest))

@@ -1,0 +1,119 @@
+"""The pictures that `anchor-jax eval --plots` draws."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from anchor_jax import plotting
+from anchor_jax.attention import select_stripes
+from anchor_jax.config import AnchorConfig
+from anchor_jax.evaluation import methods
+from anchor_jax.evaluation.comparison import Activations
+from anchor_jax.pallas_kernels.blocks import BLOCK
+
+_PIXEL = 4  # Queries and keys in one cell of the attention map.
+
+
+def density_by_head(scores: dict[str, Any], title: str, path: Path) -> None:
+    figure = plotting.figure(9, 3.6)
+    axes = figure.subplots()
+    image = axes.imshow(np.transpose(scores["density_by_head"]), vmin=0, vmax=1, aspect="auto")
+    axes.set(xlabel="layer", ylabel="query head", title=title)
+    figure.colorbar(image, label="density")
+    figure.savefig(path)
+
+
+def needle_grid(by_length: dict[str, Any], title: str, path: Path) -> None:
+    figure = plotting.figure(8, 3.6)
+    figure.suptitle(title)
+    depths = [f"{case['depth']:.0%}" for case in next(iter(by_length.values()))["by_case"]][::-1]
+    for axes, kind in zip(figure.subplots(1, 2, sharey=True), ("dense", "sparse"), strict=True):
+        grid = np.transpose(
+            [[c[kind]["score"] for c in x["by_case"]][::-1] for x in by_length.values()]
+        )
+        axes.imshow(grid, vmin=-0.3, vmax=1.3, cmap="RdYlBu", aspect="auto")
+        if len(depths) <= 12:
+            for (row, column), score in np.ndenumerate(grid):
+                axes.text(column, row, "found" if score else "missed", ha="center", va="center")
+        every = max(1, len(depths) // 10)
+        axes.set_xticks(range(len(by_length)), list(by_length))
+        axes.set_yticks(range(0, len(depths), every), depths[::every])
+        axes.set(
+            title=kind, xlabel="tokens", ylabel="the needle's depth" if kind == "dense" else ""
+        )
+    figure.savefig(path)
+
+
+def against_density(results: dict[str, Any], title: str, path: Path) -> None:
+    figure = plotting.figure(11, 4.6)
+    figure.suptitle(f"{title}; the other methods are our reimplementations")
+    left, right = figure.subplots(1, 2)
+    for name, result in results["methods"].items():
+        style = {"linestyle": ":" if name.startswith("best") else "--" if "," in name else "-"}
+        curve, points = result["curve"], result["points"]
+        left.plot([x["density"] for x in curve], [1 - x["recall"] for x in curve], **style)
+        right.plot(
+            [x["model_density"] for x in points],
+            [x["kl"] for x in points],
+            marker="o",
+            label=name,
+            **style,
+        )
+    left.set(xlabel="density", ylabel="attention mass lost (1 - recall)", yscale="log")
+    right.set(xlabel="density", ylabel="KL of the logits from dense, nats", yscale="log")
+    figure.legend(loc="outside right center")
+    figure.savefig(path)
+
+
+def attention_map(saved: Activations, config: AnchorConfig, path: Path) -> None:
+    """Draws the head whose stripes add the most attention for each key that they keep."""
+    length, size = saved.query.shape[2], config.step * BLOCK
+    starts = np.arange(length)[:, None] // size * size
+    columns = np.arange(length)
+
+    def look(at: tuple[int, ...]) -> tuple[np.ndarray, float]:
+        query, key = saved.head(*at)
+        stripes = select_stripes(query[None, :, None], key[None, :, None], config=config)
+        return np.asarray(stripes.mask()[0, 0]), float(stripes.density[0, 0])
+
+    def worth(at: tuple[int, ...]) -> float:
+        mask, density = look(at)
+        *_, last = methods.strips(*saved.head(*at))
+        return float((np.asarray(last.weights) @ mask[-1]).mean() / density**4)
+
+    at = max(np.ndindex(saved.query.shape[:2]), key=worth)
+    mask, density = look(at)
+    weights = np.concatenate(
+        [
+            np.pad(s.weights, ((0, 0), (0, length - s.stop)))
+            for s in methods.strips(*saved.head(*at))
+        ]
+    )
+    is_causal = columns <= columns[:, None]
+    parts = {
+        "sink": (is_causal & (columns < BLOCK), "#e6a117"),
+        "window": (is_causal & (columns >= BLOCK) & (columns >= starts - BLOCK), "#4c9be8"),
+        "stripes": (mask[columns // size], "#d7301f"),
+    }
+    recall = sum(weights[where].sum() for where, _ in parts.values()) / length
+
+    def cells(x: np.ndarray) -> np.ndarray:
+        return x.reshape(length // _PIXEL, _PIXEL, -1, _PIXEL).mean((1, 3))
+
+    figure = plotting.figure(11, 5.4)
+    figure.suptitle(f"Layer {saved.layers[at[0]]}, head {at[1]}")
+    left, right = figure.subplots(1, 2, sharey=True)
+    frame: dict[str, Any] = {"extent": (0, length, length, 0), "interpolation": "antialiased"}
+    shade = np.log10(np.maximum(cells(weights), 1e-12))
+    for axes, alpha in ((left, 1.0), (right, 0.35)):
+        axes.imshow(shade, cmap="Greys", vmin=-5.5, vmax=-2.5, alpha=alpha, **frame)
+    for name, (where, colour) in parts.items():
+        rgb = np.frombuffer(bytes.fromhex(colour[1:]), np.uint8) / 255
+        opacity = np.sqrt(cells(where))[..., None] * 0.8
+        right.imshow(np.dstack([np.broadcast_to(rgb, (*shade.shape, 3)), opacity]), **frame)
+        right.fill([], [], colour, label=name)
+    left.set(xlabel="key", ylabel="query", title="Dense attention (log scale)")
+    right.set(xlabel="key", title=f"Computed: {density:.0%} of the pairs, {recall:.1%} of the mass")
+    right.legend()
+    figure.savefig(path)

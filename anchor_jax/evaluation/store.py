@@ -1,0 +1,64 @@
+"""Finished work on disk, so that a run resumes, and dense results serve every setting."""
+
+import hashlib
+import io
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from anchor_jax import files, hardware, progress
+from anchor_jax.models import Llama
+
+_VERSION = 1  # Raise it when the same question would get another answer.
+
+
+class Store:
+    """A file for each result, named after the model's weights, the machine and the question."""
+
+    def __init__(self, folder: Path, model: Llama, reuse: bool = True) -> None:
+        self._folder, self._reuse, self.reused = folder, reuse, 0
+        self._written: set[Path] = set()
+        self._is_writable = True
+        shape = vars(model.config) | {"biased": sorted(model.config.biased)}
+        checksums = np.asarray(_checksums(jax.tree.leaves(model))).tolist()
+        self._model = (_VERSION, hardware.describe(), shape, model.dtype.name, checksums)
+
+    def array(self, question: Any, compute: Callable[[], np.ndarray]) -> np.ndarray:
+        name = hashlib.sha256(repr((self._model, question)).encode()).hexdigest()[:32]
+        path = self._folder / f"{name}.npy"
+        if self._reuse or path in self._written:
+            try:
+                found = np.load(path)
+            except (OSError, ValueError, EOFError):
+                pass  # Not there, or damaged: compute it again.
+            else:
+                self.reused += 1
+                return found
+        result, buffer = compute(), io.BytesIO()
+        np.save(buffer, result)
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            files.write_atomically(path, buffer.getvalue())
+            self._written.add(path)
+        except OSError as error:
+            if self._is_writable:
+                progress.note(f"Results cannot be saved, so this run will not resume: {error}")
+            self._is_writable = False
+        return result
+
+
+@jax.jit
+def _checksums(weights: list[jax.Array]) -> jax.Array:
+    """Exact, and sensitive to every weight and to its place."""
+
+    def checksum(x: jax.Array) -> jax.Array:
+        words = jax.lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}").astype(jnp.uint32)
+        for axis in range(x.ndim):
+            words *= 2 * jax.lax.broadcasted_iota(jnp.uint32, x.shape, axis) + (2 * axis + 1)
+        return (words ^ (words >> 16)).sum(dtype=jnp.uint32)
+
+    return jnp.stack([checksum(x) for x in weights])
