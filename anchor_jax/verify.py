@@ -57,7 +57,9 @@ def verify(
     """
 
     where = {name: np.asarray(x, np.int32) for name, x in where.items()}
-    mask, density, out, lse = jax.device_get(_run(query, key, value, where, config, implementation, fused))
+    mask, density, out, lse = jax.device_get(
+        _run(query, key, value, where, config, implementation, fused)
+    )
     queries, keys, values = jax.device_get((query, key, value))
     batch_size, length, heads, head_dim = query.shape
     config, tolerance, worst = with_defaults(config), Tolerance.of(query.dtype), 0.0

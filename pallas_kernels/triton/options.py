@@ -18,8 +18,8 @@ class Options:
         interpret: Run on the CPU, in the Pallas interpreter.
     """
 
-    key_tile: int = 64
-    stages: int = 2
+    key_tile: int = 32
+    stages: int = 3
     interpret: bool = False
 
     def kernel(
@@ -36,4 +36,5 @@ class Options:
 
 
 # What the tuning sweep tries, the default first. Each fits an L4's 99 KiB of shared memory.
-CANDIDATES = (Options(), Options(key_tile=32, stages=3), Options(key_tile=32, stages=4))
+# Tiles of 64 keys spill registers at head size 128.
+CANDIDATES = (Options(), Options(stages=2), Options(stages=4))

@@ -1,0 +1,187 @@
+"""The op's interface: its arguments, its errors, and JAX's transformations."""
+
+import functools
+import os
+import warnings
+from unittest import mock
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+
+from anchor_jax import AnchorConfig, anchor_attention, backends, select_stripes
+from anchor_jax.synthetic import striped_inputs
+from tests import support
+
+CONFIG = AnchorConfig(theta=5.0, step=1)
+attend = functools.partial(anchor_attention, config=CONFIG)
+select = functools.partial(select_stripes, config=CONFIG)
+Q, KV = np.zeros((2, 8, 4, 16), np.float32), np.zeros((2, 8, 2, 16), np.float32)
+
+
+def inputs():
+    return striped_inputs(0, (2, 700, 2, 16), 1, jnp.float32, 1)
+
+
+class ConfigTest(parameterized.TestCase):
+    @parameterized.parameters(
+        ({"rule": "max"}, "rule must be"),
+        ({"step": 0}, "step must be"),
+        ({"step": 33}, "step must be"),
+        ({"step": 2.0}, "step must be"),
+        ({"step": True}, "step must be"),
+        ({"theta": float("nan")}, "theta must be"),
+        ({"theta": "10"}, "theta must be"),
+        ({"budget": 0}, "budget must be"),
+        ({"budget": 1}, "budget must be"),
+        ({"theta": 10, "budget": 0.01}, "not both"),
+    )
+    def test_refuses(self, settings, message):
+        with self.assertRaisesRegex(ValueError, message):
+            AnchorConfig(**settings)
+
+    def test_paper(self):
+        self.assertEqual(AnchorConfig.paper(), AnchorConfig(rule="mean", theta=12, step=16))
+
+
+class BadInputTest(parameterized.TestCase):
+    @parameterized.parameters(
+        ({"query": Q[0]}, r"query must be \[batch"),
+        ({"query": Q[:, :0]}, "none of them 0"),
+        ({"query": Q.tolist()}, "query must be a JAX or NumPy array"),
+        ({"query": Q.astype(np.int32)}, "query must be float32, bfloat16 or float16"),
+        ({"key": KV.astype(np.float16)}, "key must have query's dtype"),
+        ({"value": KV[:, :4]}, "value must have key's shape"),
+        ({"value": None}, "value must be an array"),
+        ({"query": Q[:1]}, "batch size"),
+        ({"query": Q[..., :8]}, "head size"),
+        ({"query": Q[:, :, :3]}, "3 heads must be a multiple of key's 2"),
+        ({"query": Q[:, :3]}, "q_offset must give .*: 5 if"),
+        ({"q_offset": -1}, "q_offset must be from 0"),
+        ({"q_offset": 1}, "run past the 8 keys"),
+        ({"q_offset": 0.0}, "q_offset must hold integers"),
+        ({"query_seq_lengths": [1]}, r"query_seq_lengths must have shape \(2,\)"),
+        ({"key_value_seq_lengths": [1, 9]}, "key_value_seq_lengths must be from 0 to 8"),
+        ({"scale": 0.0}, "scale must be a positive number"),
+        ({"config": 10.0}, "config must be an AnchorConfig"),
+        ({"stripes": np.ones(3)}, "stripes must come from select_stripes"),
+        ({"implementation": "cudnn"}, "implementation must be"),
+        ({"implementation": "mosaic"}, "'mosaic' takes bfloat16 or float16, got float32"),
+    )
+    def test_names_the_cause(self, changes, message):
+        with self.assertRaisesRegex((ValueError, TypeError), message):
+            anchor_attention(**{"query": Q, "key": KV, "value": KV} | changes)
+
+    def test_stripes_from_another_call(self):
+        stripes = select(Q[:, :4], KV, q_offset=4)
+        with self.assertRaisesRegex(ValueError, "stripes were selected for"):
+            attend(Q, KV, KV, stripes=stripes)
+        with self.assertRaisesRegex(ValueError, "same q_offset"):
+            attend(Q[:, :4], KV, KV, q_offset=3, stripes=stripes)
+
+    def test_grad(self):
+        for transform in (jax.grad, lambda f: jax.jit(jax.grad(f))):
+            with self.assertRaisesRegex(NotImplementedError, "no backward pass"):
+                transform(lambda q: attend(q, KV, KV).sum())(Q)
+
+
+class BehaviourTest(parameterized.TestCase):
+    def test_infinite_theta_and_a_scale_match_jax(self):
+        arrays, config = inputs(), AnchorConfig(theta=np.inf, step=1)
+        got = anchor_attention(*arrays, config=config, scale=0.1, return_residual=True)
+        with jax.default_matmul_precision("highest"):
+            want = jax.nn.dot_product_attention(
+                *arrays, scale=0.1, is_causal=True, return_residual=True
+            )
+        chex.assert_trees_all_close(got, want, atol=2e-5)
+
+    @parameterized.parameters("query_seq_lengths", "key_value_seq_lengths")
+    def test_either_length_works_alone(self, name):
+        arrays = inputs()
+        out = attend(*arrays, **{name: [700, 530]})
+        chex.assert_trees_all_close(
+            out[1:, :530], attend(*(x[1:, :530] for x in arrays)), atol=2e-5
+        )
+        self.assertFalse(out[1, 530:].any())
+
+    def test_density_counts_pairs(self):
+        query, key, _ = inputs()
+        stripes = select(query[:, 300:], key, q_offset=300)
+        self.assertEqual(stripes.mask().shape, (2, 2, 4, 700))
+        row, column = np.arange(300, 700)[:, None], np.arange(700)
+        exact = (column <= row) & ((column < 128) | (column >= row // 128 * 128 - 128))
+        pairs = (exact | np.asarray(stripes.mask())[:, :, row[:, 0] // 128 - 2]).sum((2, 3))
+        np.testing.assert_allclose(stripes.density, pairs / (column <= row).sum(), rtol=1e-6)
+
+    def test_stripes_ignore_what_follows_their_group(self):
+        query, key, _ = inputs()
+        changed = select(query.at[:, 640:].multiply(-1), key.at[:, 640:].add(50)).mask()
+        np.testing.assert_array_equal(changed[:, :, :5], select(query, key).mask()[:, :, :5])
+
+    def test_vmap(self):
+        query, key, value = inputs()
+        mapped = jax.vmap(attend, (0, None, None))(jnp.stack([query, -query]), key, value)
+        chex.assert_trees_all_close(mapped[1], attend(-query, key, value), atol=1e-6)
+
+    def test_with_64_bit_types_enabled(self):
+        arrays = inputs()
+        with jax.enable_x64():
+            got = attend(*arrays, q_offset=0, query_seq_lengths=[700, 700])
+        chex.assert_trees_all_close(got, attend(*arrays), atol=1e-6)
+
+
+class ChoiceTest(parameterized.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.enter_context(mock.patch.dict(os.environ, XDG_CACHE_HOME=str(support.scratch(self))))
+        self.enter_context(mock.patch.object(backends, "_warned", set()))
+
+    def lowered(self, platform, length=256, **options):
+        x = jax.ShapeDtypeStruct((1, length, 1, 64), jnp.bfloat16)
+        traced = jax.jit(functools.partial(attend, **options)).trace(x, x, x)
+        return traced.lower(lowering_platforms=(platform,)).as_text()
+
+    @parameterized.parameters(
+        ("bfloat16", 128, 9, "mosaic"),
+        ("float16", 32, 9, "triton"),
+        ("bfloat16", 64, 8, "triton"),
+        ("bfloat16", 128, 10, "triton"),
+        ("bfloat16", 128, 7, "xla"),
+        ("bfloat16", 96, 9, "xla"),
+        ("float32", 128, 9, "xla"),
+    )
+    def test_the_best_that_fits(self, dtype, head_dim, major, want):
+        target = backends.Target("cuda", major)
+        self.assertEqual(backends.choose(None, jnp.dtype(dtype), head_dim, target), want)
+
+    def test_a_jax_without_triton(self):
+        with mock.patch("importlib.util.find_spec", return_value=None):
+            target = backends.Target("cuda", 8)
+            self.assertEqual(backends.choose(None, jnp.bfloat16, 64, target), "xla")
+            with self.assertRaisesRegex(ValueError, "needs Pallas Triton"):
+                backends.choose("triton", jnp.bfloat16, 64, target)
+
+    @absltest.skipUnless(jax.default_backend() == "cpu", "a GPU would be its own target")
+    def test_the_default_follows_the_target_and_warns_once(self):
+        self.assertNotIn("mosaic_gpu", self.lowered("cpu"))
+        with self.assertWarnsRegex(UserWarning, "selftest"):
+            self.assertIn("mosaic_gpu", self.lowered("cuda"))
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            backends.resolve(None, jnp.bfloat16, 64, backends.Target("cuda", 9))
+
+    def test_a_passed_selftest_ends_the_warning(self):
+        backends.selftest_record("mosaic").parent.mkdir(parents=True)
+        backends.selftest_record("mosaic").touch()
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            chosen = backends.resolve(None, jnp.bfloat16, 64, backends.Target("cuda", 9))
+        self.assertEqual(chosen, backends.driver("mosaic"))
+
+    def test_a_named_backend_never_falls_back(self):
+        with self.assertRaisesRegex(ValueError, "needs an NVIDIA GPU.* compiled for cpu"):
+            self.lowered("cpu", implementation="mosaic")
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -1,0 +1,31 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+
+from anchor_jax.dense import dense_attention
+from anchor_jax.synthetic import striped_inputs
+from tests.backend_suite import dense_float64
+
+
+class DenseTest(parameterized.TestCase):
+    @parameterized.parameters((1, [1299, 3]), (40, [1000, 0]), (700, [555, 100]), (1300, [0, 0]))
+    def test_offsets_and_lengths(self, length, offsets):
+        query, key, value = map(np.array, striped_inputs(0, (2, 1300, 4, 8), 2, jnp.float32))
+        query, stops = query[:, :length], np.add(offsets, [length, length // 3 + 1])
+        for b, stop in enumerate(stops):
+            key[b, stop:] = value[b, stop:] = np.nan
+        out = jax.jit(dense_attention)(query, key, value, np.array(offsets), stops)
+        for b, (offset, stop) in enumerate(zip(offsets, stops, strict=True)):
+            rows = stop - offset
+            want = dense_float64(query[b, :rows, 2], key[b, :stop, 1], value[b, :stop, 1], offset)
+            np.testing.assert_allclose(out[b, :rows, 2], want, atol=2e-5)
+
+    def test_builds_no_square_array(self):
+        x = jax.ShapeDtypeStruct((1, 32768, 1, 16), jnp.float32)
+        compiled = jax.jit(dense_attention).lower(x, x, x, None, np.array([32768])).compile()
+        self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 32768**2 / 16)
+
+
+if __name__ == "__main__":
+    absltest.main()
