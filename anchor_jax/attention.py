@@ -143,11 +143,17 @@ def attend(
             raise TypeError(f"stripes must come from select_stripes, got {type(stripes).__name__}")
         config = dataclasses.replace(with_defaults(config), step=stripes._step)
     inputs, plan = _problem(query, key, value, config, scale, where, implementation)
+    differs = None
     if stripes is not None:
         inputs = inputs._replace(words=_words_of(stripes, inputs, plan))
+        differs = checks.span_differs(stripes._span, inputs.span)
     if limit is not None:
         inputs = inputs._replace(limit=jnp.full_like(inputs.limit, limit))
     attended = _run(inputs, plan, implementation)
+    if differs is not None:  # A traced call cannot be refused, but must not look right.
+        attended = attended._replace(
+            out=jnp.where(differs[:, None, None, None], jnp.nan, attended.out)
+        )
     return attended, inputs.span.density(config.step, attended.kept)
 
 
@@ -177,7 +183,6 @@ def _words_of(stripes: Stripes, inputs: Inputs, plan: Plan) -> jax.Array:
     wanted = (*inputs.query.shape[:3], inputs.key.shape[1])
     if made_for != wanted:
         raise ValueError(f"stripes were selected for (B, T, N, S) = {made_for}, got {wanted}")
-    checks.check_same_span(stripes._span, inputs.span)
     # One call may have known its offset while the other traced it, and so allowed a group more.
     missing = max(plan.groups - words.shape[2], 0)
     return jnp.pad(words, ((0, 0), (0, 0), (0, missing), (0, 0)))[:, :, : plan.groups]

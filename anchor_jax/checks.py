@@ -98,14 +98,17 @@ def checked_span(
     return Span(jnp.maximum(start, 0), stop)
 
 
-def check_same_span(selected: Span, attended: Span) -> None:
-    for what, ours, theirs in zip(("start", "end"), selected, attended, strict=True):
-        was, now = _known(ours), _known(theirs)
-        if was is not None and now is not None and (was != now).any():
-            raise ValueError(
-                f"stripes were selected for queries that {what} at {was.tolist()}, got "
-                f"{now.tolist()}; pass the same q_offset and lengths to both calls"
-            )
+def span_differs(selected: Span, attended: Span) -> jax.Array | None:
+    """Raises if the spans are known to differ. If they are traced, says where they do: bool [B]."""
+    was, now = _known(jnp.stack(selected, 1)), _known(jnp.stack(attended, 1))
+    if was is None or now is None:
+        return (selected.start != attended.start) | (selected.stop != attended.stop)
+    if (was != now).any():
+        raise ValueError(
+            f"stripes were selected for the positions {was.tolist()}, got {now.tolist()}; "
+            "pass the same q_offset and lengths to both calls"
+        )
+    return None
 
 
 def count_groups(queries: int, q_offset: ArrayLike | None, size: int) -> int:

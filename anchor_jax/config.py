@@ -3,13 +3,14 @@
 import dataclasses
 import math
 import numbers
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 
 RULES = ("variance", "mean")
 MAX_STEP = 32
-_DEFAULT_THETA = {"variance": 10.0, "mean": 12.0}
+# The mean rule's estimates are too low to add up to a mass, so it keeps the paper's theta.
+_DEFAULTS: dict[str, dict[str, Any]] = {"variance": {"budget": 0.015}, "mean": {"theta": 12.0}}
 
 
 @jax.tree_util.register_static
@@ -17,7 +18,7 @@ _DEFAULT_THETA = {"variance": 10.0, "mean": 12.0}
 class AnchorConfig:
     """How stripes are selected.
 
-        AnchorConfig()                 # the default
+        AnchorConfig()                 # a budget of 0.015
         AnchorConfig(budget=0.01)      # drop about 1% of the attention mass
         AnchorConfig(theta=12.0)       # drop keys 12 nats below the anchor
         AnchorConfig.paper()
@@ -29,6 +30,7 @@ class AnchorConfig:
             block of the group. Larger keeps more, and `inf` is dense attention.
         budget: Drop the faintest keys while their estimated mass, relative to the exact region's,
             adds up to no more than this in every block. Give `theta` or `budget`, not both.
+            With neither, the variance rule has a budget of 0.015 and the mean rule a theta of 12.
         step: Blocks of 128 queries that share one set of stripes, from 1 to 32.
     """
 
@@ -69,7 +71,7 @@ def with_defaults(config: AnchorConfig) -> AnchorConfig:
     if not isinstance(config, AnchorConfig):
         raise TypeError(f"config must be an AnchorConfig, got {config!r}")
     if config.theta is None and config.budget is None:
-        return dataclasses.replace(config, theta=_DEFAULT_THETA[config.rule])
+        return dataclasses.replace(config, **_DEFAULTS[config.rule])
     return config
 
 

@@ -19,7 +19,12 @@ _ROWS, _PAIRS = 512, 512 * 512  # For each head, in one step.
 
 
 def dense_attention(
-    query: jax.Array, key: jax.Array, value: jax.Array, offset: jax.Array | None, stop: jax.Array
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    offset: jax.Array | None,
+    stop: jax.Array,
+    implementation: backends.Implementation = None,
 ) -> jax.Array:
     """Rows are at `offset` [B] on, or from 0 if it is None. Those from `stop` [B] on hold anything.
 
@@ -29,11 +34,17 @@ def dense_attention(
     portable = functools.partial(_tiled, start=start, stop=stop)
     if offset is None and has_cudnn(query.dtype, query.shape[-1]):
         return lax.platform_dependent(query, key, value, cuda=cudnn_attention, default=portable)
-    if query.shape[1] >= BLOCK and _best_backend(query) != "xla":
+    if query.shape[1] >= BLOCK and (implementation or _best_backend(query)) != "xla":
         # cuDNN's causal mask cannot take an offset, and our kernels can keep every key.
         everything = AnchorConfig(rule="mean", theta=math.inf)
         return anchor_attention(
-            query, key, value, config=everything, q_offset=start, key_value_seq_lengths=stop
+            query,
+            key,
+            value,
+            config=everything,
+            q_offset=start,
+            key_value_seq_lengths=stop,
+            implementation=implementation,
         )
     return portable(query, key, value)
 

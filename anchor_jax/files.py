@@ -15,10 +15,13 @@ def read_text(path: str | Path) -> str:
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(
-            f"{path} is not UTF-8 or UTF-16 text (at byte {error.start}); save it as UTF-8"
+            f"{path}, line {line} is not UTF-8 or UTF-16 text; save it as UTF-8"
         ) from error
-    if text.startswith("%PDF-") or re.search(r"[\x00-\x06\x0e-\x19]", text):
+    # Text from a PDF or a terminal has the odd control character. Other files have many.
+    controls = len(re.findall(r"[\x01-\x06\x0e-\x19]", text))
+    if text.startswith("%PDF-") or "\0" in text or controls > max(2, len(text) / 100):
         raise ValueError(f"{path} is not a text file; extract its text first")
     if not text.strip():
         raise ValueError(f"{path} is empty")

@@ -75,6 +75,9 @@ class LlamaConfig:
                 raise ValueError(f"config.json's {name} must be a positive integer, got {value!r}")
             return value
 
+        for name in ("rms_norm_eps", "sliding_window", "max_window_layers"):
+            if not isinstance(given.get(name), int | float | None):
+                raise ValueError(f"config.json's {name} must be a number, got {given[name]!r}")
         heads = size("num_attention_heads")
         kv_heads = size("num_key_value_heads", heads)
         head_dim = size("head_dim", size("hidden_size") // heads)
@@ -87,7 +90,7 @@ class LlamaConfig:
         rope = Rope.from_parameters(_rope_parameters(file, overrides), head_dim, context)
         if "max_position_embeddings" not in overrides:
             context = max(context, rope.reach)
-        _check_no_window(given, context)
+        _check_no_window(given, context, size("num_hidden_layers"))
         return cls(
             vocab_size=size("vocab_size"),
             hidden_size=size("hidden_size"),
@@ -97,7 +100,7 @@ class LlamaConfig:
             num_key_value_heads=kv_heads,
             head_dim=head_dim,
             max_position_embeddings=context,
-            rms_norm_eps=float(given.get("rms_norm_eps", 1e-6)),
+            rms_norm_eps=float(given.get("rms_norm_eps") or 1e-6),
             tie_word_embeddings=bool(given.get("tie_word_embeddings")),
             rope=rope,
             biased=_biased(given),
@@ -107,7 +110,10 @@ class LlamaConfig:
 
 
 def token_ids(value: int | list[int] | None) -> tuple[int, ...]:
-    return (value,) if isinstance(value, int) else tuple(value or ())
+    ids = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    if not all(isinstance(x, int) for x in ids):
+        raise ValueError(f"eos_token_id must be a token id or a list of them, got {value!r}")
+    return tuple(ids)
 
 
 def _rope_parameters(*layers: Mapping[str, Any]) -> dict[str, Any]:
@@ -127,7 +133,7 @@ def _rope_parameters(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _check_no_window(given: Mapping[str, Any], context: int) -> None:
+def _check_no_window(given: Mapping[str, Any], context: int, layers: int) -> None:
     family, window = given["model_type"], given.get("sliding_window")
     if others := set(given.get("layer_types") or ()) - {"full_attention", "sliding_attention"}:
         raise ValueError(f"layer_types {sorted(others)} are not supported")
@@ -136,7 +142,7 @@ def _check_no_window(given: Mapping[str, Any], context: int) -> None:
         is_on = given.get("use_sliding_window", False) and (
             "sliding_attention" in given["layer_types"]
             if given.get("layer_types")
-            else given.get("max_window_layers", 28) < given["num_hidden_layers"]
+            else (given.get("max_window_layers", 28) or 0) < layers
         )
     if is_on and window is not None and window < context:
         raise ValueError(

@@ -90,7 +90,7 @@ def _on_one_device(
             if hook is not None:
                 out, records = hook(query, key, value, limit)
             elif model.attention is None:
-                out = dense_attention(query, key, value, offset, stop)
+                out = dense_attention(query, key, value, offset, stop, model.implementation)
                 records = jnp.ones((batch_size, query.shape[2]), jnp.float32)
             else:
                 (out, *_), records = attention.attend(

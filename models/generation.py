@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -45,7 +44,7 @@ def stream(
         seed: Of the sampling.
     """
     prompts.check_count("max_new_tokens", max_new_tokens)
-    check_sampling(temperature, top_p)
+    check_sampling(temperature, top_p, seed)
     stops = list(model.config.stop_tokens if stop_tokens is None else stop_tokens)
     if not all(isinstance(stop, int | np.integer) for stop in stops):
         raise TypeError(f"stop_tokens must be token ids, got {stops!r}")
@@ -72,17 +71,44 @@ def stream(
     return steps(*jax.block_until_ready(first))
 
 
-def generate(model: Llama, tokens: Tokens, **options: Any) -> list[list[int]]:
+def generate(
+    model: Llama,
+    tokens: Tokens,
+    *,
+    mask: Tokens | None = None,
+    cache: KVCache | None = None,
+    max_new_tokens: int = 256,
+    temperature: float = 0.0,
+    top_p: float = 1.0,
+    stop_tokens: Iterable[int] | None = None,
+    seed: int = 0,
+    chunk_size: int | None = None,
+) -> list[list[int]]:
     """Each sequence's new tokens. Takes the arguments of `stream`.
 
     (answer,) = generate(model, [prompt], max_new_tokens=64)
     """
-    steps = list(stream(model, tokens, **options))
+    steps = list(
+        stream(
+            model,
+            tokens,
+            mask=mask,
+            cache=cache,
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            top_p=top_p,
+            stop_tokens=stop_tokens,
+            seed=seed,
+            chunk_size=chunk_size,
+        )
+    )
     sequences = range(len(np.asarray(tokens)))
     return [[token for step in steps if (token := step[i]) is not None] for i in sequences]
 
 
-def check_sampling(temperature: float, top_p: float) -> None:
+def check_sampling(temperature: float, top_p: float, seed: int) -> None:
+    if not 0 <= seed < 2**32:
+        raise ValueError(f"seed must be from 0 to 2**32 - 1, got {seed}")
     if not 0 <= temperature < math.inf:
         raise ValueError(f"temperature must be 0 or more, got {temperature}")
     if not 0 < top_p <= 1:

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,16 @@ class Source:
             return None
         except Exception as error:  # The hub's client has many kinds, from several libraries.
             is_offline = isinstance(error, errors.LocalEntryNotFoundError)
-            if is_offline and file != "config.json" and self._is_cached("config.json"):
+            if (
+                is_offline
+                and file != "config.json"
+                and isinstance(self._cached("config.json"), str)
+            ):
+                # Most checkpoints have these two, and without them the answers change.
+                if file.endswith("_config.json") and self._cached(file) is None:
+                    warnings.warn(
+                        f"{self.name}'s {file} is neither cached nor in reach", stacklevel=2
+                    )
                 return None
             reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
             raise OSError(
@@ -65,5 +75,6 @@ class Source:
             raise ValueError(f"{path} must hold a JSON object, got {type(content).__name__}")
         return content
 
-    def _is_cached(self, file: str) -> bool:
-        return isinstance(huggingface_hub.try_to_load_from_cache(self.name, file), str)
+    def _cached(self, file: str) -> Any:
+        """Its path; None if that is unknown; anything else if the hub has said there is none."""
+        return huggingface_hub.try_to_load_from_cache(self.name, file)

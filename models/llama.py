@@ -89,7 +89,7 @@ class Llama(nnx.Module):
         return other
 
     def __call__(self, tokens: Tokens) -> jax.Array:
-        """float32 logits [B, T, vocab] for tokens [B, T]."""
+        """float32 logits [B, T, vocab] for tokens [B, T]. It compiles once for each length."""
         ids, counts = prompts.aligned(self.config, tokens, None)
         prompts.check_fits(self.config, ids.shape[1])
         return _all_logits(self, ids, counts)
@@ -109,6 +109,7 @@ class Llama(nnx.Module):
             mask: [B, T], true for real tokens. Padding may be on either side.
             cache: Continues from here, and consumes it. Pass `cache.copy()` to keep one.
             max_length: The cache's capacity. By default it fits the tokens, and grows as needed.
+                Under the caller's `jit` it cannot grow, so continuing needs this.
             chunk_size: Runs this many tokens at a time, which bounds the activations' memory. A
                 multiple of `128 * step` gives the result of one pass.
 
@@ -129,6 +130,8 @@ def _all_logits(model: Llama, tokens: jax.Array, counts: jax.Array) -> jax.Array
 
 def read_config(source: Source, overrides: Mapping[str, Any] | None) -> LlamaConfig:
     config = LlamaConfig.from_json(source.json("config.json"), overrides)
+    if overrides and "eos_token_id" in overrides:
+        return config
     more = token_ids(source.json("generation_config.json", required=False).get("eos_token_id"))
     return dataclasses.replace(config, stop_tokens=tuple(sorted({*config.stop_tokens, *more})))
 

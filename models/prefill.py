@@ -1,13 +1,13 @@
 """Runs prompts into a cache, whole or in chunks."""
 
 import functools
-import itertools
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from anchor_jax.geometry import ceil_div
 from anchor_jax.models import cache as caches
 from anchor_jax.models import prompts
 from anchor_jax.models.cache import KVCache
@@ -49,16 +49,19 @@ def prefill(
     continues = cache is not None or chunk < width
     cache, before = _with_room(model, cache, counts, width, max_length, spare)
 
-    xp: Any = jnp if prompts.is_traced(ids, counts) else np
-    # After a prefix, the first cut still falls on a multiple of the chunk size.
-    first_cut = chunk - before % chunk if chunk < width else width
-    cuts = [0, *range(first_cut, width, chunk), width]
+    xp: Any = jnp if prompts.is_traced(ids, counts, before) else np
+    # Each sequence is cut at multiples of the chunk size, counting its prefix.
+    behind = before % chunk if chunk < width else 0 * before
+    most_behind = chunk - 1 if prompts.is_traced(behind) else int(behind.max())
+    pieces = ceil_div(width + most_behind, chunk) if chunk < width else 1
+    size = (
+        chunk if chunk < width else min(prompts.bucket(width), chunk_size or prompts.bucket(width))
+    )
     logits = None
-    for low, high in itertools.pairwise(cuts):
-        size = chunk if len(cuts) > 2 else prompts.bucket(width)
-        size = min(size, chunk_size or size)
-        piece = xp.pad(ids[:, low:high], ((0, 0), (0, size - (high - low))))
-        here = xp.clip(counts - low, 0, high - low)
+    for number in range(pieces):
+        low = xp.maximum(number * chunk - behind, 0)
+        here = xp.maximum(xp.minimum((number + 1) * chunk - behind, counts) - low, 0)
+        piece = xp.take_along_axis(ids, xp.minimum(low[:, None] + xp.arange(size), width - 1), 1)
         latest, cache = prefill_step(model, piece, here, cache, continues)
         logits = latest if logits is None else jnp.where(here[:, None] > 0, latest, logits)
     assert logits is not None
@@ -72,10 +75,10 @@ def _with_room(
     width: int,
     max_length: int | None,
     spare: int,
-) -> tuple[KVCache, int]:
-    """A cache that the new tokens fit, and its longest sequence so far where that is known."""
+) -> tuple[KVCache, Any]:
+    """A cache that the new tokens fit, and its sequences' lengths so far."""
     config, batch_size = model.config, len(counts)
-    before: Any = np.zeros(batch_size, int)
+    before: Any = np.zeros(batch_size, np.int32)
     if cache is not None:
         caches.check_alive(cache)
         wanted = caches.shape_for(config, batch_size, cache.capacity)
@@ -84,8 +87,14 @@ def _with_room(
                 f"cache holds {cache.keys.dtype}{list(cache.keys.shape)}, but this model with "
                 f"{batch_size} sequences needs {model.dtype}{list(wanted)}"
             )
-        before = 0 if prompts.is_traced(cache) else np.asarray(cache.lengths)
-    needed = int(np.max(before + (width if prompts.is_traced(counts) else counts)))
+        if prompts.is_traced(cache) and max_length is None:
+            raise ValueError("under jit a cache cannot grow as needed, so pass max_length")
+        before = cache.lengths if prompts.is_traced(cache) else np.asarray(cache.lengths)
+    known = (
+        0 if prompts.is_traced(before) else before,
+        width if prompts.is_traced(counts) else counts,
+    )
+    needed = int(np.max(known[0] + known[1]))
     prompts.check_fits(config, needed)
     if max_length is not None and needed > max_length:
         raise ValueError(f"{needed:,} tokens are more than max_length={max_length:,}")
@@ -97,4 +106,4 @@ def _with_room(
         cache = caches.empty(shape, model.dtype, model.mesh)
     elif cache.capacity < min(max_length or needed + spare, context):
         cache = caches.grown(cache, capacity)
-    return cache, int(np.max(before))
+    return cache, before

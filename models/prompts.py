@@ -14,6 +14,7 @@ type Tokens = ArrayLike | list[list[int]]
 
 def bucket(length: int) -> int:
     """64, 256, 512, 1024; then two sizes for each doubling, and four from 16k on."""
+    length = int(length)
     power = 1 << (length - 1).bit_length()
     if power <= 1024:
         return 64 if length <= 64 else max(power, 256)

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import jinja2
@@ -67,20 +67,21 @@ class Tokenizer:
         except Exception as error:  # The library raises nothing narrower.
             raise ValueError(f"{path} is not a valid tokenizer: {error}") from error
 
-    def encode(self, text: str, *, bos: bool = True) -> list[int]:
-        """Plain text. With `bos`, it starts as the checkpoint starts a sequence."""
+    def encode(self, text: str, *, special_tokens: bool = True) -> list[int]:
+        """Plain text. `special_tokens` adds those that the checkpoint puts around a sequence."""
         if not isinstance(text, str):
             raise TypeError(f"text must be a str, got {type(text).__name__}")
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise ValueError(f"text is not valid Unicode at character {error.start}") from error
-        return self._encoder.encode(text, add_special_tokens=bos).ids
+        return self._encoder.encode(text, add_special_tokens=special_tokens).ids
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+    def encode_chat(self, messages: Iterable[Mapping[str, str]]) -> list[int]:
         """Messages with a `role` and a `content`, up to where the assistant's answer starts."""
         if self._template is None:
             raise ValueError("this checkpoint has no chat template; use encode")
+        messages = list(messages)
         hidden: list[str] = []
 
         def hide(match: re.Match[str]) -> str:
@@ -95,7 +96,9 @@ class Tokenizer:
         text = _render(self._template, messages=safe, add_generation_prompt=True, **self._named)
         text = self._control.sub(lambda match: self._aliases[match[0]], text)
         text = re.sub(rf"\({self._secret}:(\d+)\)", lambda match: hidden[int(match[1])], text)
-        return [self._real_ids.get(token, token) for token in self.encode(text, bos=False)]
+        return [
+            self._real_ids.get(token, token) for token in self.encode(text, special_tokens=False)
+        ]
 
     def encode_prompt(self, text: str, *, raw: bool = False) -> list[int]:
         """One message from the user; or plain text, if `raw` or if there is no chat template."""

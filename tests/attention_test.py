@@ -80,6 +80,8 @@ class BadInputTest(parameterized.TestCase):
             attend(Q, KV, KV, stripes=stripes)
         with self.assertRaisesRegex(ValueError, "same q_offset"):
             attend(Q[:, :4], KV, KV, q_offset=3, stripes=stripes)
+        traced = jax.jit(lambda offset: attend(Q[:, :4], KV, KV, q_offset=offset, stripes=stripes))
+        self.assertEqual(np.isnan(traced(np.array([4, 3]))).any((1, 2, 3)).tolist(), [False, True])
 
     def test_grad(self):
         for transform in (jax.grad, lambda f: jax.jit(jax.grad(f))):

@@ -25,7 +25,9 @@ class BenchTest(absltest.TestCase):
         self.assertAlmostEqual(row["share_of_limit"], speedup * row["density"])
         flops = 2 * 4 * 64 * row["density"] * 2048 * 2049 / 2
         self.assertAlmostEqual(row["tflops"] * 1e12 * row["seconds"] / flops, 1)
-        self.assertSameElements(row["stage_seconds"], ["anchor", "selection", "attention"])
+        self.assertSameElements(
+            row["stage_seconds"], ["anchor", "anchor and selection", "attention"]
+        )
         self.assertStartsWith(plot.read_bytes(), b"\x89PNG")
 
     def test_a_wrong_answer_gets_no_figure(self):

@@ -98,6 +98,8 @@ class RefusalTest(parameterized.TestCase):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"eos_token_id": "</s>"}, "eos_token_id must be"),
+        ({"sliding_window": "9"}, "sliding_window must be a number"),
         ({"hidden_size": None}, "hidden_size must be a positive integer"),
         ({"num_key_value_heads": 3}, "must divide num_attention_heads"),
         ({"intermediate_size": 96}, r"mlp.\w+.weight is \("),

@@ -9,7 +9,7 @@ from absl.testing import absltest, parameterized
 from anchor_jax import files, processes
 from tests import support
 
-TEXT = "Première ligne — 1.\nSecond line.\n"
+TEXT = "Première ligne — 1.\nSecond\x0f line.\n"
 
 
 class FilesTest(parameterized.TestCase):
@@ -79,6 +79,8 @@ class CommandTest(parameterized.TestCase):
         (["prefill", "--model=./absent"], "neither a folder nor a hub name"),
         (["prefill", "--implementation=mosaic", "--dtype=float32"], "takes bfloat16 or float16"),
         (["generate", "Why?", "--top-p=2"], "top_p must be"),
+        (["generate", "Why?", "--seed=-1"], "seed must be"),
+        (["eval", "--max-kl=0.1", "--tokens=400"], "needs at least 2,048 tokens"),
         (["bench", "--density=2"], "--density must be at most 1"),
         (["bench", "--heads=2"], "--heads does not go with --model"),
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import os
 
 import jax
 import numpy as np
@@ -11,11 +12,10 @@ from jax.experimental import topologies
 # Compute capability, and the shared memory that a thread block may ask for.
 GPUS = {"H100": (9, 0, 232448), "A100": (8, 0, 166912), "L4": (8, 9, 101376)}
 
+_INSTALLED = (d.name.replace("_", "-") for d in importlib.metadata.distributions())
 needs_compiler = absltest.skipUnless(
-    any(
-        d.name.replace("_", "-").startswith("jax-cuda") for d in importlib.metadata.distributions()
-    ),
-    "needs JAX's CUDA plugin, which `make kernels` installs",
+    "ANCHOR_JAX_NEEDS_COMPILER" in os.environ or any(x.startswith("jax-cuda") for x in _INSTALLED),
+    "needs JAX's CUDA plugin; run `make kernels`",
 )
 
 

@@ -70,6 +70,21 @@ class PrefillTest(parameterized.TestCase):
         for row, place in enumerate(places):
             assert_close(logits[row], tiny(attention).prefill(tokens[row : row + 1, place])[0][0])
 
+    def test_each_sequence_is_cut_on_its_own_group_boundaries(self):
+        model, tokens = tiny(SPARSE), support.random_tokens(2, 900)
+        _, prefix = model.prefill(tokens[:, :512], np.arange(512) < [[512], [450]], max_length=1024)
+        want, _ = model.prefill(tokens[:, 512:], cache=prefix.copy())
+        assert_close(model.prefill(tokens[:, 512:], cache=prefix, chunk_size=256)[0], want)
+
+    def test_continuing_inside_the_callers_jit_needs_max_length(self):
+        _, prefix = tiny(None).prefill(TOKENS[:, :512])
+        run = jax.jit(
+            lambda c, n: tiny(None).prefill(TOKENS[:, 512:], None, c, n, 256)[0], static_argnums=1
+        )
+        assert_close(run(prefix, 1024), plain(None)[:, -1])
+        with self.assertRaisesRegex(ValueError, "pass max_length"):
+            run(prefix, None)
+
     def test_inside_the_callers_jit(self):
         run = jax.jit(lambda model, tokens, mask: model.prefill(tokens, mask)[0])
         padded = np.pad(TOKENS, ((0, 0), (9, 0)), constant_values=-1)

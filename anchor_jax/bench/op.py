@@ -92,7 +92,9 @@ def run(
             "anchor": Program(
                 functools.partial(_anchors, config=config, driver=driver), query, key
             ),
-            "selection": Program(functools.partial(select_stripes, **common), query, key),
+            "anchor and selection": Program(
+                functools.partial(select_stripes, **common), query, key
+            ),
             "attention": Program(attend, *arrays, stripes),
         }
         seconds = measure.medians({"op": main, **baselines, **stages}, repeats)

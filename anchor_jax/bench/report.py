@@ -41,7 +41,7 @@ def _cells(row: dict[str, Any]) -> dict[str, str]:
         "sparse": ms(row["seconds"]),
     }
     cells |= {name: ms(x) for name, x in row.get("baseline_seconds", {}).items()}
-    cells |= {f"{name} alone": ms(x) for name, x in row.get("stage_seconds", {}).items()}
+    cells |= {f"stage: {name}": ms(x) for name, x in row.get("stage_seconds", {}).items()}
     for key, name, form in (
         ("speedup", "speedup", "{:.2f}x".format),
         ("share_of_limit", "share of the limit", "{:.0%}".format),

@@ -10,6 +10,7 @@ import jax
 
 from anchor_jax.cli import bench, evaluate, generate, prefill, selftest
 from anchor_jax.paths import cache_dir
+from anchor_jax.verify import MismatchError
 
 _COMMANDS = {
     "prefill": prefill,
@@ -44,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except OSError as error:
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-    except (ValueError, FloatingPointError, ModuleNotFoundError) as error:
+    except (ValueError, FloatingPointError, ModuleNotFoundError, MismatchError) as error:
         message = str(error)
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):

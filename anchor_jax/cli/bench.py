@@ -118,6 +118,8 @@ def _suite(args: argparse.Namespace) -> tuple[str, list[dict[str, Any]], list[st
     _refuse(
         args, "--suite", *_SHAPE, "density", "model", "dtype", "theta", "budget", "torch_python"
     )
+    if (args.rule, args.step, args.repeats) != ("variance", 4, 5):
+        raise ValueError("--rule, --step and --repeats do not go with --suite")
     backend = options.backend(args, 128)
     steps = suite.run(args.suite, backend, seconds=580)
     failures = [

@@ -11,7 +11,8 @@ def show(scores: dict[str, Any], setting: AnchorConfig) -> None:
     if search := scores.get("search"):
         print(f"\nThe sparsest setting found on these {search['tokens']:,} tokens has density")
         print(f"{search['density']:.3f} and KL {search['kl']:.2g}:\n")
-        print(f"    {search['flags']}\n    {search['python']}")
+        print(f"    {search['flags']}\n    {search['python']}\n")
+        print("It was measured on this text at this length. Check it on others with eval.")
         return
     if "comparison" in scores:
         _comparison(scores["comparison"])
@@ -25,7 +26,7 @@ def show(scores: dict[str, Any], setting: AnchorConfig) -> None:
         for length, result in scores.get(name, {}).items()
     }
     if "data" in scores:
-        answered["your cases"] = scores["data"]
+        answered[f"your cases, metric {scores['data']['metric']}"] = scores["data"]
     if answered:
         _retrieval(answered)
 

@@ -18,6 +18,7 @@ from anchor_jax.evaluation.fidelity import Judge
 from anchor_jax.evaluation.store import Store
 from anchor_jax.models import Llama, Tokenizer, prompts
 from anchor_jax.models.config import LlamaConfig
+from anchor_jax.pallas_kernels.blocks import BLOCK
 from anchor_jax.paths import cache_dir
 
 _TASKS = ("fidelity", *haystacks.TASKS)
@@ -41,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DENSITY",
         help="compare with other methods at these densities (0.3 0.4 0.55)",
     )
-    parser.add_argument("--text", metavar="FILE", help="(Python's language reference)")
+    parser.add_argument("--file", metavar="FILE", help="(Python's language reference)")
     parser.add_argument(
         "--tokens",
         type=count,
@@ -53,6 +54,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max-new-tokens", type=count, default=64, metavar="N", help="for --data (%(default)s)"
     )
+    parser.add_argument(
+        "--metric", choices=cases.METRICS, help="for --data (all for RULER, f1 for LongBench)"
+    )
     parser.add_argument("--raw", action="store_true", help="do not use the chat template")
     parser.add_argument("--plots", type=Path, metavar="DIR", help="also draw the results")
     parser.add_argument("--fresh", action="store_true", help="reuse nothing from earlier runs")
@@ -62,11 +66,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     clock = progress.Stopwatch()
-    if args.data is not None and (args.text or args.tokens):
-        raise ValueError("--text and --tokens do not go with --data, whose records are the prompts")
+    if args.data is not None and (args.file or args.tokens):
+        raise ValueError("--file and --tokens do not go with --data, whose records are the prompts")
+    if args.plots and (args.data or args.max_kl):
+        raise ValueError("--plots has nothing to draw for --data or --max-kl")
     if args.plots:
         plotting.check_can_save(args.plots / "any.png")
-    text = texts.read(args.text)
+    text = texts.read(args.file)
     config, tokenizer = options.inspect_model(args)
     jobs = _plan(args, text, config, tokenizer)
     model = options.load_model(args)
@@ -108,6 +114,7 @@ def _plan(
 
     if args.data is not None:
         records = cases.read(args.data, tokenizer, context, args.max_new_tokens, args.raw)
+        records = [dataclasses.replace(x, metric=args.metric or x.metric) for x in records]
         return {("data", None): answering(Path(args.data).name, records[: args.cases])}
 
     lengths = sorted(set(args.tokens or [min(_DEFAULT_TOKENS, context)]))
@@ -116,9 +123,14 @@ def _plan(
         if len(lengths) > 1:
             raise ValueError("--max-kl and --compare take one length")
         # A setting for the user's text is found on all of it, unless they say otherwise.
-        count = None if args.max_kl and args.text and not args.tokens else lengths[0]
+        count = None if args.max_kl and args.file and not args.tokens else lengths[0]
         tokens = texts.first_tokens(text, tokenizer, config, count)
         if args.max_kl is not None:
+            if len(tokens) < (least := 4 * args.step * BLOCK):
+                raise ValueError(
+                    f"--max-kl needs at least {least:,} tokens, got {len(tokens):,}: "
+                    "on fewer, there is so little to drop that any setting would pass"
+                )
             return {("search", None): functools.partial(_search, tokens, args.max_kl)}
         comparison.check_length(len(tokens))
         if any(density > 1 for density in args.compare):
@@ -144,7 +156,6 @@ def _fidelity(tokens: Any, model: Llama, store: Store) -> dict[str, Any]:
 def _search(tokens: Any, max_kl: float, model: Llama, store: Store) -> dict[str, Any]:
     config, scores = Judge(model, tokens, store).sparsest(max_kl)
     limit = f"theta={config.theta}" if config.budget is None else f"budget={config.budget}"
-    limit = limit.replace("inf", 'float("inf")')
     return {
         "tokens": len(tokens),
         "flags": options.as_flags(config),

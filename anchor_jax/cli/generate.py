@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    generation.check_sampling(args.temperature, args.top_p)
+    generation.check_sampling(args.temperature, args.top_p, args.seed)
     if not args.question.strip():
         raise ValueError("the question is empty")
     text = args.question

@@ -4,13 +4,16 @@ import collections
 import dataclasses
 import math
 import re
-import string
+import unicodedata
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 from anchor_jax import files
 from anchor_jax.models import Tokenizer
 
+# The share of the answers found, as in RULER; whether any is, as in its QA tasks; and the best F1
+# over words, as in LongBench's QA tasks.
+METRICS = ("all", "any", "f1")
 _Z = 1.96  # For 95% intervals.
 
 
@@ -19,14 +22,14 @@ class Case:
     prompt: list[int]
     answers: list[str]
     max_new_tokens: int
-    metric: Literal["found", "f1"] = "found"
+    metric: str = "all"
     depth: float | None = None  # Of the needle, from 0 to 1.
 
     def score(self, text: str) -> float:
-        """RULER's share of the answers found, or LongBench's best F1 over words."""
         if self.metric == "f1":
             return max(_f1(_words(text), _words(answer)) for answer in self.answers)
-        return sum(answer.lower() in text.lower() for answer in self.answers) / len(self.answers)
+        found = [answer.lower() in text.lower() for answer in self.answers]
+        return float(any(found)) if self.metric == "any" else sum(found) / len(found)
 
 
 def read(path: str, tokenizer: Tokenizer, context: int, max_new: int, raw: bool) -> list[Case]:
@@ -51,7 +54,7 @@ def read(path: str, tokenizer: Tokenizer, context: int, max_new: int, raw: bool)
             prompt = tokenizer.encode_prompt(text, raw=raw)
             if record.get("answer_prefix"):
                 prompt += tokenizer.encode(
-                    files.string_field(place, record, "answer_prefix"), bos=False
+                    files.string_field(place, record, "answer_prefix"), special_tokens=False
                 )
         except ValueError as error:
             raise ValueError(f"{place}: {error}") from error
@@ -60,7 +63,7 @@ def read(path: str, tokenizer: Tokenizer, context: int, max_new: int, raw: bool)
                 f"{place} has {len(prompt):,} tokens, which with {max_new} new ones are more than "
                 f"the model's context of {context:,}"
             )
-        cases.append(Case(prompt, answers, max_new, "found" if field == "outputs" else "f1"))
+        cases.append(Case(prompt, answers, max_new, "all" if field == "outputs" else "f1"))
     return cases
 
 
@@ -86,7 +89,7 @@ def _answers(place: str, field: str, given: Any) -> list[str]:
 
 
 def _words(text: str) -> collections.Counter[str]:
-    plain = text.lower().translate(str.maketrans("", "", string.punctuation))
+    plain = "".join(x for x in text.lower() if unicodedata.category(x)[0] not in "PS")
     words = re.findall(r"[\u3400-\u9fff]|[^\s\u3400-\u9fff]+", plain)  # Chinese goes by characters.
     return collections.Counter([x for x in words if x not in ("a", "an", "the")] or words)
 

@@ -98,10 +98,7 @@ class Judge:
         """Bisects in steps of 1/4 nat. What it returns was measured, and met `max_kl`."""
         assert self.model.attention is not None
         config = with_defaults(self.model.attention)
-        best = (
-            AnchorConfig(rule=config.rule, theta=math.inf, step=config.step),
-            {"density": 1.0, "kl": 0.0},
-        )
+        best = None
         low, high = (0, 128) if config.budget is None else (0, 64)
         while high - low > 1:
             middle = (low + high) // 2
@@ -116,6 +113,10 @@ class Judge:
                 best, high = (tried, scores), middle
             else:
                 low = middle
+        if best is None:
+            raise ValueError(
+                f"no setting reached KL {max_kl:g} in {self.model.dtype}; ask for more"
+            )
         return best
 
 

@@ -99,7 +99,7 @@ def build(
     count = count or task.cases
 
     def encode(text: str) -> list[int]:
-        return tokenizer.encode(text, bos=False)
+        return tokenizer.encode(text, special_tokens=False)
 
     # The template's own tokens are what two different prompts start and end with.
     first, second = (tokenizer.encode_prompt(text, raw=raw) for text in ("A", "Z"))

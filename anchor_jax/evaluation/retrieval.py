@@ -53,7 +53,10 @@ def score(
     assert model.attention is not None
     longest = max(len(case.prompt) + case.max_new_tokens for case in cases)
     rows: list[dict[str, Any]] = [{"answers": case.answers, "depth": case.depth} for case in cases]
-    result: dict[str, Any] = {"cases": len(cases)}
+    result: dict[str, Any] = {
+        "cases": len(cases),
+        "metric": "+".join(sorted({x.metric for x in cases})),
+    }
     for kind, config in (("dense", None), ("sparse", with_defaults(model.attention))):
         answer = Answerer(model.with_attention(config), longest)
         setting = config and (config, model.implementation)

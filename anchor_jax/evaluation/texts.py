@@ -34,7 +34,9 @@ def first_tokens(
         count = count or min(DEFAULT_TOKENS, config.max_position_embeddings)
         if count > len(tokens):
             progress.note(f"The built-in text has {len(tokens):,} tokens, so it repeats.")
-            tokens += tokenizer.encode(text.content, bos=False) * (count // len(tokens) + 1)
+            tokens += tokenizer.encode(text.content, special_tokens=False) * (
+                count // len(tokens) + 1
+            )
     elif count is not None and count > len(tokens):
         progress.note(f"{text.path} has only {len(tokens):,} tokens; using them all.")
     elif count is None and len(tokens) > config.max_position_embeddings:

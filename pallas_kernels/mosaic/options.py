@@ -1,6 +1,7 @@
 """How the Mosaic kernels are built and launched. Nothing here changes a result."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Literal
@@ -32,9 +33,17 @@ class Options:
         """The functions that move rows and indices."""
         return standins if self.interpret else ptx
 
-    def kernel(self, body: Callable[..., None], name: str, **kwargs: Any) -> Callable[..., Any]:
+    def kernel(
+        self, body: Callable[..., None], name: str, grid: tuple[int, ...] = (), **kwargs: Any
+    ) -> Callable[..., Any]:
+        # CUDA allows 65,535 blocks along y and z, and all but the last two axes fold into z.
+        if (outer := max(math.prod(grid[:-2]), *grid[-2:-1], 1)) > 65535:
+            raise ValueError(
+                f"{name} needs a grid {outer:,} deep, over CUDA's 65,535; split the batch"
+            )
         return plgpu.kernel(
             body,
+            grid=grid,
             kernel_name=name,
             compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
             interpret=plgpu.InterpretGPUParams(detect_races=True) if self.interpret else None,

@@ -43,7 +43,8 @@ def score_anchors(
                 key_tile=_KEY_TILE,
                 scale=scale * LOG2_E,
             )
-            anchor = top + jnp.log(total) * LOG2_E if log_sum_exp else top
+            # Triton's maximum skips a NaN, but the sum carries it.
+            anchor = top + (jnp.log(total) * LOG2_E if log_sum_exp else 0 * total)
             out_ref[batch, head, pl.ds(index * BLOCK, BLOCK)] = anchor / LOG2_E
 
     return options.kernel(

@@ -1,0 +1,66 @@
+# Each target builds what it needs in .venv. For a GPU: make demo CUDA=cuda13
+VENV := .venv
+BIN := $(VENV)/bin
+CUDA ?=
+OLDEST_JAX := 0.11.2
+JOBS ?= 2
+comma := ,
+
+.PHONY: demo test lint kernels clean
+
+demo: $(VENV)/.has-run$(CUDA)
+	$(BIN)/anchor-jax prefill $(ARGS)
+
+# Most of the suite's time is XLA compiling small programs, so it skips LLVM's optimisations.
+test: $(VENV)/.has-test$(CUDA)
+	XLA_PYTHON_CLIENT_PREALLOCATE=false XLA_FLAGS="$(if $(CUDA),,--xla_backend_optimization_level=0)" \
+		$(BIN)/pytest -q -n $(JOBS) --dist worksteal $(ARGS)
+
+lint: $(VENV)/.has-test$(CUDA)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Compiles the kernels for GPUs, with none at hand, on the newest JAX and the oldest. Linux only.
+kernels: export JAX_PLATFORMS := cpu
+kernels: export ANCHOR_JAX_NEEDS_COMPILER := 1
+kernels: $(VENV)/.has-compilers
+	PYTHONPATH=$(CURDIR)/$(VENV)/newest \
+		$(BIN)/pytest -q -n $(JOBS) tests/compile_test.py tests/ptx_test.py
+	PYTHONPATH=$(CURDIR)/$(VENV)/oldest:$(CURDIR)/$(VENV)/newest \
+		$(BIN)/pytest -q -n $(JOBS) tests/compile_test.py tests/ptx_test.py tests/checkpoint_test.py \
+		-k "(hopper and not option) or test_triton1 or PtxTest or matches_transformers3"
+
+clean:
+	rm -rf $(VENV) build *.egg-info
+
+$(VENV)/pyvenv.cfg:
+	@for python in $(or $(PYTHON),python3 python3.14 python3.13 python3.12); do \
+		if $$python -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null; then \
+			$$python -m venv $(VENV) && exit 0; \
+			rm -rf $(VENV); exit 1; \
+		fi; \
+	done; \
+	echo "anchor-jax needs Python 3.12 or newer; found $$($(or $(PYTHON),python3) -V 2>&1)." \
+		"Install one, or name it: make PYTHON=/path/to/python3.12" >&2; \
+	exit 1
+
+$(VENV)/.has-run$(CUDA): pyproject.toml | $(VENV)/pyvenv.cfg
+	@echo "Installing anchor-jax into $(VENV)..."
+	$(BIN)/pip install -q -e ".$(if $(CUDA),[$(CUDA)])"
+	@touch $@
+
+$(VENV)/.has-test$(CUDA): pyproject.toml | $(VENV)/pyvenv.cfg
+	@echo "Installing anchor-jax and its test tools into $(VENV)..."
+	$(BIN)/pip install -q -e ".[test,lint$(if $(CUDA),$(comma)$(CUDA))]"
+	@touch $@
+
+# The compiler alone, without CUDA's 3 GB of libraries, in folders that only `make kernels` sees.
+$(VENV)/.has-compilers: $(VENV)/.has-test$(CUDA)
+	rm -rf $(VENV)/newest $(VENV)/oldest
+	$(BIN)/pip install -q --target $(VENV)/newest nvidia-cuda-nvcc \
+		jax-cuda13-plugin==$$($(BIN)/python -c 'import jaxlib.version as v; print(v.__version__)')
+	$(BIN)/pip install -q --target $(VENV)/oldest --no-deps \
+		$(addsuffix ==$(OLDEST_JAX),jax jaxlib jax-cuda13-plugin jax-cuda13-pjrt)
+	@touch $@
