@@ -13,6 +13,11 @@ _NOUNS = (
     *("jungle", "kitten", "lantern", "mountain", "noodle", "ocean", "pencil", "rabbit", "saddle"),
     *("tiger", "umbrella", "violin", "walnut", "yogurt", "zebra"),
 )
+# Two words tell the keys apart. With one, a 135M model confuses half of them even when dense.
+_KINDS = (
+    *("password", "ticket", "serial", "badge", "invoice"),
+    *("passport", "locker", "voucher", "barcode", "permit"),
+)
 _INTRODUCTION = "Some facts are hidden in the following text. Remember them.\n\n"
 
 
@@ -29,12 +34,11 @@ type _Document = tuple[list[tuple[float, str]], list[_Question]]  # Facts at dep
 
 def _secrets(chance: random.Random, depths: list[float]) -> _Document:
     facts, questions = [], []
-    for noun, depth in zip(chance.sample(_NOUNS, len(depths)), depths, strict=True):
-        lead, number = f"The secret number of the {noun} is", str(chance.randrange(10**5, 10**6))
+    nouns, kinds = (chance.sample(words, len(depths)) for words in (_NOUNS, _KINDS))
+    for noun, kind, depth in zip(nouns, kinds, depths, strict=True):
+        lead, number = f"The secret {noun} {kind}:", str(chance.randrange(10**5, 10**6))
         facts.append((depth, f"{lead} {number}."))
-        questions.append(
-            _Question(f"What is the secret number of the {noun}?", lead, [number], depth)
-        )
+        questions.append(_Question(f"What is the secret {noun} {kind}?", lead, [number], depth))
     return facts, questions
 
 
