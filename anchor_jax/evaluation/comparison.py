@@ -30,9 +30,9 @@ class Activations:
     query: np.ndarray  # [layers, N, T, D], rotated.
     key: np.ndarray  # [layers, K, T, D]
 
-    def head(self, index: int, head: int) -> tuple[np.ndarray, np.ndarray]:
+    def head(self, index: int, head: int) -> tuple[jax.Array, jax.Array]:
         shared = self.query.shape[1] // self.key.shape[1]
-        return self.query[index, head], self.key[index, head // shared]
+        return jnp.asarray(self.query[index, head]), jnp.asarray(self.key[index, head // shared])
 
 
 def check_length(length: int) -> None:
