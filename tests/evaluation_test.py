@@ -79,7 +79,7 @@ class RetrievalTest(parameterized.TestCase):
         built = haystacks.build(name, tokenizer(), texts.read(None).content, 2000, 11)
         self.assertLen(built, 11)
         for case in built:
-            self.assertBetween(len(case.prompt) + case.max_new_tokens, 1980, 2000)
+            self.assertBetween(len(case.prompt) + case.max_new_tokens, 1970, 2000)
             self.assertEqual(case.score(tokenizer().decode(case.prompt)), 1)
             self.assertEqual(case.score(tokenizer().decode(case.prompt[-70:])), 0)
 

@@ -1,6 +1,6 @@
 """Measure what a setting costs a model, against dense attention.
 
-By default it runs fidelity and four retrieval tasks. Finished work is kept, so an interrupted run
+By default it runs fidelity and five retrieval tasks. Finished work is kept, so an interrupted run
 resumes, and dense results are reused by every setting.
 """
 

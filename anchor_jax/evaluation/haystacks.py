@@ -13,10 +13,20 @@ _NOUNS = (
     *("jungle", "kitten", "lantern", "mountain", "noodle", "ocean", "pencil", "rabbit", "saddle"),
     *("tiger", "umbrella", "violin", "walnut", "yogurt", "zebra"),
 )
-# Two words tell the keys apart. With one, a 135M model confuses half of them even when dense.
-_KINDS = (
-    *("password", "ticket", "serial", "badge", "invoice"),
-    *("passport", "locker", "voucher", "barcode", "permit"),
+# For each kind of fact: its question, how its sentence starts, and the answers to draw from.
+_FACTS = (
+    ("Where was the pilot born?", "The pilot was born in", "Lisbon Nairobi Oslo Manila Quito"),
+    ("What color is the boat?", "The boat is painted", "crimson turquoise violet amber indigo"),
+    ("What pet has the baker?", "The baker keeps a pet", "ferret parrot iguana tortoise goose"),
+    ("What does the nurse play?", "The nurse plays the", "cello banjo trombone harp accordion"),
+    ("Who guards the tower?", "The tower's guard is named", "Rupert Dmitri Kenji Pablo Magnus"),
+    ("What is in the soup?", "The soup is flavored with", "saffron fennel nutmeg paprika basil"),
+    ("What is the crown made of?", "The crown is made of", "copper nickel titanium bronze cobalt"),
+    ("When is the fair?", "The fair is held every", "February April August October November"),
+    ("What does the judge like?", "The judge's favorite sport is", "fencing rugby archery hockey"),
+    ("What does the spy speak?", "The spy speaks fluent", "Finnish Swahili Korean Tamil Turkish"),
+    ("What grows in the orchard?", "The orchard is full of", "mango apricot almond lemon walnut"),
+    ("Where did the rocket land?", "The rocket landed on", "Neptune Saturn Venus Jupiter Uranus"),
 )
 _INTRODUCTION = "Some facts are hidden in the following text. Remember them.\n\n"
 
@@ -34,11 +44,12 @@ type _Document = tuple[list[tuple[float, str]], list[_Question]]  # Facts at dep
 
 def _secrets(chance: random.Random, depths: list[float]) -> _Document:
     facts, questions = [], []
-    nouns, kinds = (chance.sample(words, len(depths)) for words in (_NOUNS, _KINDS))
-    for noun, kind, depth in zip(nouns, kinds, depths, strict=True):
-        lead, number = f"The secret {noun} {kind}:", str(chance.randrange(10**5, 10**6))
+    for noun, depth in zip(chance.sample(_NOUNS, len(depths)), depths, strict=True):
+        lead, number = f"The secret number of the {noun} is", str(chance.randrange(10**5, 10**6))
         facts.append((depth, f"{lead} {number}."))
-        questions.append(_Question(f"What is the secret {noun} {kind}?", lead, [number], depth))
+        questions.append(
+            _Question(f"What is the secret number of the {noun}?", lead, [number], depth)
+        )
     return facts, questions
 
 
@@ -49,6 +60,19 @@ def _needle(chance: random.Random, number: int, count: int) -> _Document:
 
 def _multi_key(chance: random.Random, *_: int) -> _Document:
     return _secrets(chance, [round((i + chance.random()) / 10, 3) for i in range(10)])
+
+
+def _facts(chance: random.Random, *_: int) -> _Document:
+    """Needles that are nothing like each other. A small model confuses those of `_multi_key`."""
+    facts, questions = [], []
+    for i, (question, lead, answers) in enumerate(chance.sample(_FACTS, len(_FACTS))):
+        depth, answer = (
+            round((i + chance.random()) / len(_FACTS), 3),
+            chance.choice(answers.split()),
+        )
+        facts.append((depth, f"{lead} {answer}."))
+        questions.append(_Question(question, lead, [answer], depth))
+    return facts, questions
 
 
 def _multi_value(chance: random.Random, *_: int) -> _Document:
@@ -86,6 +110,7 @@ class Task:
 
 TASKS = {
     "needle": Task(_needle, 5, 8),
+    "facts": Task(_facts, 12, 5),
     "multi-key": Task(_multi_key, 10, 8),
     "multi-value": Task(_multi_value, 4, 24),
     "variables": Task(_variables, 4, 24),
