@@ -1,11 +1,13 @@
 """The Hopper kernels: on the GPU if there is one, and otherwise interpreted, detecting races."""
 
 import dataclasses
+import functools
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
 from absl.testing import absltest, parameterized
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from anchor_jax import AnchorConfig
 from anchor_jax.pallas_kernels.mosaic import CANDIDATES
@@ -36,7 +38,12 @@ def release_before_reading():
         for tile in tiles:
             tile[ring.slot(step)]
 
-    with mock.patch.object(Ring, "release", too_soon):
+    # Raising in one of the interpreter's threads can leave the others waiting for ever.
+    only_warn = functools.partial(plgpu.InterpretGPUParams, on_race="warn")
+    with (
+        mock.patch.object(Ring, "release", too_soon),
+        mock.patch.object(plgpu, "InterpretGPUParams", only_warn),
+    ):
         check(CANDIDATES[0], AnchorConfig(theta=20.0, step=1))
 
 
@@ -60,8 +67,8 @@ class OptionsTest(parameterized.TestCase):
 
     @absltest.skipUnless(KERNELS.options.interpret, "on a GPU, a race is undefined")
     def test_the_race_detector_sees_a_slot_reused_too_soon(self):
-        with self.assertRaisesRegex(AssertionError, "RACE DETECTED"):
-            support.finish(support.start(release_before_reading))
+        _, log = support.finish(support.start(release_before_reading))
+        self.assertIn("RACE DETECTED", log)
 
 
 if __name__ == "__main__":
