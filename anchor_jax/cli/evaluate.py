@@ -1,6 +1,6 @@
 """Measure what a setting costs a model, against dense attention.
 
-By default it runs fidelity and five retrieval tasks. Finished work is kept, so an interrupted run
+By default it runs fidelity and four retrieval tasks. Finished work is kept, so an interrupted run
 resumes, and dense results are reused by every setting.
 """
 
@@ -22,6 +22,7 @@ from anchor_jax.pallas_kernels.blocks import BLOCK
 from anchor_jax.paths import cache_dir
 
 _TASKS = ("fidelity", *haystacks.TASKS)
+_DEFAULT_TASKS = tuple(name for name in _TASKS if name != "facts")
 _DEFAULT_TOKENS = 4096
 
 type Job = Callable[[Llama, Store], dict[str, Any]]  # Checked, and ready for the weights.
@@ -30,7 +31,9 @@ type Job = Callable[[Llama, Store], dict[str, Any]]  # Checked, and ready for th
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     count, number = options.positive(int), options.positive(float)
     mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--tasks", nargs="+", choices=_TASKS, default=_TASKS, help="(all)")
+    mode.add_argument(
+        "--tasks", nargs="+", choices=_TASKS, default=_DEFAULT_TASKS, help="(all but facts)"
+    )
     mode.add_argument("--data", metavar="FILE.jsonl", help="score RULER or LongBench records")
     mode.add_argument(
         "--max-kl", type=number, metavar="X", help="find the sparsest setting within X"
