@@ -13,6 +13,15 @@ def share_gpu() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
+def make_room_for_interpreter() -> None:
+    """Call before JAX starts, in a process that will interpret a Mosaic kernel.
+
+    The launch and each of three warpgroups may hold a thread of XLA's pool while they wait at a
+    barrier. The pool has a thread for each core, so with few cores none is left to arrive there.
+    """
+    os.environ.setdefault("PJRT_NPROC", str(max(os.cpu_count() or 1, 5)))
+
+
 def run_json(arguments: list[str], timeout: float) -> dict[str, Any]:
     """The JSON that `python -m ARGUMENTS` prints, or `{"error": why}`."""
     # The child must find this copy of the package, installed or not, and nothing of the user's.

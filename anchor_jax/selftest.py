@@ -89,4 +89,5 @@ def _check(name: str, interpreted: bool) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
+    processes.make_room_for_interpreter()
     print(json.dumps(_check(sys.argv[1], sys.argv[2] == "interpreted")))

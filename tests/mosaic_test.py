@@ -38,7 +38,6 @@ def release_before_reading():
         for tile in tiles:
             tile[ring.slot(step)]
 
-    # Raising in one of the interpreter's threads can leave the others waiting for ever.
     only_warn = functools.partial(plgpu.InterpretGPUParams, on_race="warn")
     with (
         mock.patch.object(Ring, "release", too_soon),
