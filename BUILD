@@ -51,11 +51,15 @@ py_library(
         "generation_test",
         "layers_test",
         "mosaic_test",
+        "objective_test",
         "prefill_test",
         "ptx_test",
+        "quantized_test",
+        "quzo_test",
         "selection_test",
         "sharding_test",
         "triton_test",
+        "tune_test",
         "xla_test",
     ]
 ]

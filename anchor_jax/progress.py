@@ -34,8 +34,9 @@ def stage(name: str) -> Iterator[None]:
             done.set()
 
 
-def bar[T](items: Iterable[T], name: str) -> "tqdm.tqdm[T]":
-    return tqdm.tqdm(items, desc=name, mininterval=0.5 if sys.stderr.isatty() else 20)
+def bar[T](items: Iterable[T], name: str, **counts: int) -> "tqdm.tqdm[T]":
+    """`counts` are tqdm's `initial` and `total`."""
+    return tqdm.tqdm(items, desc=name, mininterval=0.5 if sys.stderr.isatty() else 20, **counts)
 
 
 class Stopwatch:

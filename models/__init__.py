@@ -3,6 +3,7 @@
 from anchor_jax.models.cache import KVCache
 from anchor_jax.models.generation import generate, stream
 from anchor_jax.models.llama import Llama
+from anchor_jax.models.quantized import Quantized
 from anchor_jax.models.tokenizer import Tokenizer
 
-__all__ = ["KVCache", "Llama", "Tokenizer", "generate", "stream"]
+__all__ = ["KVCache", "Llama", "Quantized", "Tokenizer", "generate", "stream"]

@@ -16,8 +16,12 @@ from jax.typing import DTypeLike
 from anchor_jax.models import parallel
 from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.hub import Source
+from anchor_jax.models.quantized import Quantized
 
 type Weights = dict[str, Any]  # By names like `q_proj.weight`; those of the layers are stacked.
+
+PROJECTIONS = (*parallel.SPLIT_OUTPUTS, *parallel.SPLIT_INPUTS)
+QUANTIZED = tuple(f"{module}.weight" for module in PROJECTIONS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,36 +73,67 @@ def layout(config: LlamaConfig) -> dict[str, Tensor]:
     return tensors
 
 
-def load(source: Source, config: LlamaConfig, dtype: DTypeLike, mesh: Mesh | None) -> Weights:
+def load(
+    source: Source, config: LlamaConfig, dtype: DTypeLike, mesh: Mesh | None, bits: int | None
+) -> Weights:
     """The host holds one tensor at a time; each goes straight into its place on the devices."""
     tensors = layout(config)
     files = _locate(source, config, tensors)
-    weights: Weights = {}
+
+    def converted(name: str, stored: str) -> Any:
+        array = read(files[stored], stored)
+        if bits is None or name not in QUANTIZED:
+            return array.astype(dtype, copy=False)
+        try:
+            return Quantized.of(array, bits)
+        except ValueError as error:
+            raise ValueError(f"tensor {stored}: {error}") from error
+
+    weights = abstract(config, dtype, mesh, bits)
     for name, tensor in tensors.items():
         spec = parallel.weight_spec(name, parallel.axis_of(mesh))
         one = parallel.sharding(mesh, jax.P(*spec[1:]) if tensor.is_stacked else spec)
         for layer, stored in enumerate(tensor.stored_names(config)):
-            array = _place(read(files[stored], stored).astype(dtype, copy=False), one)
+            value = jax.tree.map(functools.partial(place, sharding=one), converted(name, stored))
             if not tensor.is_stacked:
-                weights[name] = array
+                weights[name] = value
                 continue
             if layer == 0:
-                shape, stacked = tensor.full_shape(config), parallel.sharding(mesh, spec)
-                weights[name] = jnp.zeros(shape, array.dtype, device=stacked)
+                weights[name] = jax.tree.map(
+                    lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), weights[name]
+                )
             # Waiting keeps the reads from running ahead of the devices.
-            weights[name] = _set_layer(weights[name], array, layer, mesh, spec).block_until_ready()
+            weights[name] = jax.block_until_ready(
+                _set_layer(weights[name], value, layer, mesh, spec)
+            )
     return weights
 
 
-def abstract(config: LlamaConfig, dtype: DTypeLike, mesh: Mesh | None = None) -> Weights:
+def abstract(
+    config: LlamaConfig, dtype: DTypeLike, mesh: Mesh | None = None, bits: int | None = None
+) -> Weights:
     """Shapes alone: enough to compile a model."""
+
+    def one(name: str, shape: tuple[int, ...]) -> Any:
+        like: Any = jax.ShapeDtypeStruct(shape, dtype)
+        if bits is not None and name in QUANTIZED:
+            like = Quantized._abstract(shape, bits)
+        sharding = parallel.sharding(mesh, parallel.weight_spec(name, parallel.axis_of(mesh)))
+        return jax.tree.map(lambda x: x.update(sharding=sharding), like)
+
+    return {name: one(name, tensor.full_shape(config)) for name, tensor in layout(config).items()}
+
+
+def abstract_adapter(config: LlamaConfig, module: str, rank: int) -> Weights:
+    """A projection with an adapter computes `weight + lora_b @ lora_a / sqrt(inputs)`.
+
+    The divisor lets `lora_a` start at unit size. Zeroth-order steps move every entry by about the
+    same amount, which would soon swamp small entries.
+    """
+    layers, outputs, inputs = layout(config)[f"{module}.weight"].full_shape(config)
     return {
-        name: jax.ShapeDtypeStruct(
-            tensor.full_shape(config),
-            dtype,
-            sharding=parallel.sharding(mesh, parallel.weight_spec(name, parallel.axis_of(mesh))),
-        )
-        for name, tensor in layout(config).items()
+        f"{module}.lora_a": jax.ShapeDtypeStruct((layers, rank, inputs), jnp.float32),
+        f"{module}.lora_b": jax.ShapeDtypeStruct((layers, outputs, rank), jnp.float32),
     }
 
 
@@ -172,19 +207,19 @@ def _locate(source: Source, config: LlamaConfig, tensors: dict[str, Tensor]) -> 
     return files
 
 
-def _place(array: np.ndarray, sharding: jax.sharding.Sharding | None) -> jax.Array:
+def place(array: np.ndarray, sharding: jax.sharding.Sharding | None) -> jax.Array:
     if sharding is None:
         return jax.device_put(array)
     return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4), donate_argnums=0)
-def _set_layer(
-    stack: jax.Array, array: jax.Array, layer: int, mesh: Mesh | None, spec: jax.P
-) -> jax.Array:
-    def update(stack: jax.Array, array: jax.Array, layer: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_update_index_in_dim(stack, array, layer, 0)
+def _set_layer(stack: Any, value: Any, layer: int, mesh: Mesh | None, spec: jax.P) -> Any:
+    specs = (spec, jax.P(*spec[1:]), jax.P())
+    return parallel.on_shards(with_layer, mesh, specs, spec)(stack, value, layer)
 
-    return parallel.on_shards(update, mesh, (spec, jax.P(*spec[1:]), jax.P()), spec)(
-        stack, array, layer
+
+def with_layer[Tree](stack: Tree, value: Tree, layer: jax.Array) -> Tree:
+    return jax.tree.map(
+        lambda all_, one: jax.lax.dynamic_update_index_in_dim(all_, one, layer, 0), stack, value
     )

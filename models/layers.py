@@ -1,5 +1,6 @@
 """The parts of a decoder layer. Their weights are named and shaped as in the checkpoint."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from anchor_jax import rotary
 from anchor_jax.models import parallel
 from anchor_jax.models.checkpoint import Weights
 from anchor_jax.models.config import LlamaConfig
+from anchor_jax.models.quantized import Quantized
 from anchor_jax.online_softmax import precision_for
 
 
@@ -21,13 +23,27 @@ def project(x: jax.Array, weight: jax.Array, dtype: Any = None) -> jax.Array:
 
 
 class Linear(nnx.Module):
+    """Its weight is an array or `Quantized`, and may have a float32 low-rank adapter."""
+
     def __init__(self, weights: Weights, name: str) -> None:
-        self.weight = nnx.Param(weights[f"{name}.weight"])
-        bias = weights.get(f"{name}.bias")
-        self.bias = nnx.data(None if bias is None else nnx.Param(bias))
+        def optional(kind: str) -> Any:
+            value = weights.get(f"{name}.{kind}")
+            return nnx.data(None if value is None else nnx.Param(value))
+
+        weight = weights[f"{name}.weight"]
+        self.weight = nnx.data(weight if isinstance(weight, Quantized) else nnx.Param(weight))
+        self.bias, self.lora_a, self.lora_b = map(optional, ("bias", "lora_a", "lora_b"))
 
     def __call__(self, x: jax.Array, sum_over: str | None = None) -> jax.Array:
-        y = parallel.total(project(x, self.weight[...]), sum_over)
+        terms = self.weight._terms() if isinstance(self.weight, Quantized) else [self.weight[...]]
+        # Small terms join the sum before it is rounded to 16 bits, or they would be lost.
+        wide = jnp.float32 if len(terms) > 1 or self.lora_a is not None else None
+        parts = [project(x, term.astype(x.dtype), wide) for term in terms]
+        if self.lora_a is not None:
+            low = project(x.astype(jnp.float32), self.lora_a[...])
+            low /= math.sqrt(x.shape[-1] * (1 if sum_over is None else jax.lax.axis_size(sum_over)))
+            parts.append(project(low, self.lora_b[...]))
+        y = parallel.total(sum(parts[1:], parts[0]).astype(x.dtype), sum_over)
         return y if self.bias is None else y + self.bias[...]
 
 

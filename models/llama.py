@@ -17,7 +17,7 @@ from anchor_jax import backends
 from anchor_jax.backends import Implementation
 from anchor_jax.checks import DTYPES
 from anchor_jax.config import AnchorConfig
-from anchor_jax.models import checkpoint, parallel, prompts
+from anchor_jax.models import checkpoint, parallel, prompts, tuned
 from anchor_jax.models.cache import KVCache
 from anchor_jax.models.config import LlamaConfig, token_ids
 from anchor_jax.models.forward import forward
@@ -25,6 +25,7 @@ from anchor_jax.models.hub import Source
 from anchor_jax.models.layers import Layers, RMSNorm, project
 from anchor_jax.models.prefill import prefill
 from anchor_jax.models.prompts import Tokens
+from anchor_jax.models.quantized import Quantized, check_bits
 
 
 class Llama(nnx.Module):
@@ -60,9 +61,10 @@ class Llama(nnx.Module):
         implementation: Implementation = None,
         config_overrides: Mapping[str, Any] | None = None,
         *,
+        bits: int | None = None,
         mesh: Mesh | None = None,
     ) -> "Llama":
-        """Loads Hugging Face safetensors.
+        """Loads Hugging Face safetensors, or a folder that `anchor-jax tune` wrote.
 
         Args:
             name_or_folder: A folder with `config.json`, or a name on the hub.
@@ -71,14 +73,23 @@ class Llama(nnx.Module):
             implementation: As in `anchor_attention`.
             config_overrides: Replaces entries of `config.json`, such as
                 `max_position_embeddings` or `rope_scaling`.
+            bits: 4 or 8 stores the layers' matrices as integers. None leaves them as they are.
             mesh: Splits the heads and the MLP over its only axis, or over the one named "model".
         """
         source = Source.of(name_or_folder)
         dtype = checked_dtype(dtype)
         config = read_config(source, config_overrides)
         _check_attention(attention, implementation, dtype, config)
-        parallel.check(config, mesh)
-        weights = checkpoint.load(source, config, dtype, mesh)
+        stored = tuned.stored_bits(source)
+        if bits is not None:
+            check_bits(bits)
+            if stored not in (None, bits):
+                raise ValueError(f"model {source.name!r} was tuned at {stored} bits, not {bits}")
+        parallel.check(config, mesh, stored or bits)
+        if stored is None:
+            weights = checkpoint.load(source, config, dtype, mesh, bits)
+        else:
+            weights = tuned.load(source, config, dtype, mesh, stored)
         return cls(config, weights, attention, implementation, mesh)
 
     def with_attention(self, attention: AnchorConfig | None) -> "Llama":
@@ -118,6 +129,20 @@ class Llama(nnx.Module):
         """
         return prefill(self, tokens, mask, cache, max_length, chunk_size)
 
+    def _weights(self) -> checkpoint.Weights:
+        """By the names that the constructor takes."""
+        found = jax.tree.leaves_with_path(self, lambda x: isinstance(x, nnx.Param | Quantized))
+        weights = {}
+        for path, leaf in found:
+            name = jax.tree_util.keystr(path[-2:], simple=True, separator=".")
+            name += ".weight" * (len(path) == 1)  # The embedding and the head are bare.
+            weights[name] = leaf.get_value() if isinstance(leaf, nnx.Param) else leaf
+        return weights
+
+    def _with_weights(self, changes: checkpoint.Weights) -> "Llama":
+        weights = self._weights() | changes
+        return Llama(self.config, weights, self.attention, self.implementation, self.mesh)
+
     def _logits(self, hidden: jax.Array) -> jax.Array:
         head = self.embed_tokens if self.lm_head is None else self.lm_head
         return project(self.norm(hidden), head[...], jnp.float32)
@@ -129,8 +154,10 @@ def _all_logits(model: Llama, tokens: jax.Array, counts: jax.Array) -> jax.Array
 
 
 def read_config(source: Source, overrides: Mapping[str, Any] | None) -> LlamaConfig:
-    config = LlamaConfig.from_json(source.json("config.json"), overrides)
-    if overrides and "eos_token_id" in overrides:
+    file = source.json("config.json")
+    overrides = {**file.get(tuned.OVERRIDES, {}), **(overrides or {})}
+    config = LlamaConfig.from_json(file, overrides)
+    if "eos_token_id" in overrides:
         return config
     more = token_ids(source.json("generation_config.json", required=False).get("eos_token_id"))
     return dataclasses.replace(config, stop_tokens=tuple(sorted({*config.stop_tokens, *more})))

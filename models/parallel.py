@@ -11,9 +11,10 @@ import jax
 from jax.sharding import Mesh, NamedSharding
 
 from anchor_jax.models.config import LlamaConfig
+from anchor_jax.models.quantized import Quantized
 
-_SPLIT_OUTPUTS = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
-_SPLIT_INPUTS = ("o_proj", "down_proj")
+SPLIT_OUTPUTS = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
+SPLIT_INPUTS = ("o_proj", "down_proj")
 
 
 def axis_of(mesh: Mesh | None) -> str | None:
@@ -26,7 +27,7 @@ def axis_of(mesh: Mesh | None) -> str | None:
     return "model" if "model" in mesh.axis_names else mesh.axis_names[0]
 
 
-def check(config: LlamaConfig, mesh: Mesh | None) -> None:
+def check(config: LlamaConfig, mesh: Mesh | None, bits: int | None) -> None:
     ways = 1 if mesh is None or (axis := axis_of(mesh)) is None else mesh.shape[axis]
     for name in ("num_key_value_heads", "intermediate_size"):
         if getattr(config, name) % ways:
@@ -34,14 +35,22 @@ def check(config: LlamaConfig, mesh: Mesh | None) -> None:
                 f"mesh splits the model {ways} ways, which must divide {name}, "
                 f"{getattr(config, name)}"
             )
+    if bits is not None:
+        for inputs in (config.intermediate_size, config.num_attention_heads * config.head_dim):
+            groups = Quantized._abstract((1, inputs), bits)._scales.shape[-1]
+            if groups % ways:
+                raise ValueError(
+                    f"mesh splits the model {ways} ways, which with bits={bits} must divide the "
+                    f"{groups} scales of a row of {inputs} weights"
+                )
 
 
 def weight_spec(name: str, axis: str | None) -> jax.P:
     """For a weight named like `q_proj.bias`. A layer's weights are [layers, outputs, inputs]."""
     module, _, kind = name.rpartition(".")
-    if module in _SPLIT_OUTPUTS:
+    if module in SPLIT_OUTPUTS and kind != "lora_a":
         return jax.P(None, axis)
-    if module in _SPLIT_INPUTS and kind != "bias":
+    if module in SPLIT_INPUTS and kind not in ("bias", "lora_b"):
         return jax.P(None, None, axis)
     return jax.P()
 
@@ -52,7 +61,7 @@ def sharding(mesh: Mesh | None, spec: jax.P) -> NamedSharding | None:
 
 def model_specs(model: Any, axis: str | None) -> Any:
     def spec(path: tuple[Any, ...], _: Any) -> jax.P:
-        # A path ends in (module, variable, "value").
+        # A path ends in (module, variable, one of the variable's arrays).
         return weight_spec(jax.tree_util.keystr(path[-3:-1], simple=True, separator="."), axis)
 
     return jax.tree.map_with_path(spec, model)

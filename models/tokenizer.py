@@ -121,6 +121,12 @@ class Tokenizer:
             if piece := decoder.step(self._decoder, int(token)):
                 yield piece
 
+    def _end_of_turn(self) -> int:
+        token = self._decoder.token_to_id(self._named.get("eos_token", ""))
+        if token is None:
+            raise ValueError("this checkpoint's tokenizer_config.json has no eos_token")
+        return token
+
 
 def _like(token: Any, content: str, special: bool = False) -> tokenizers.AddedToken:
     return tokenizers.AddedToken(

@@ -2,21 +2,34 @@
 
 import functools
 import re
+import types
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 from absl.testing import absltest, parameterized
 
 from anchor_jax import AnchorConfig, anchor_attention, backends
+from anchor_jax.bench.measure import memory_of
 from anchor_jax.bench.model import LLAMA_8B
-from anchor_jax.models import KVCache, Llama, cache, checkpoint
+from anchor_jax.models import KVCache, Llama, cache, checkpoint, forward
 from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.prefill import prefill_step
 from anchor_jax.pallas_kernels import mosaic
+from anchor_jax.tuning import make_step, objective
+from anchor_jax.tuning.data import Batch
 from tests import deviceless, support
 
 GIB = 2**30
 Array = jax.ShapeDtypeStruct
+LLAMA_2_7B = {
+    "model_type": "llama",
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+}
 # Mosaic prints ptxas's report, and XLA logs ptxas's warning about any other kernel that spills.
 VERBOSE = {"MOSAIC_GPU_DUMP_PTXAS": "1", "TF_CPP_MIN_LOG_LEVEL": "0"}
 
@@ -65,9 +78,39 @@ def llama_8b_for(count, tokens):
             KVCache(store, store, counts),
             False,
         ).compile()
-    sizes = compiled.memory_analysis()
-    held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-    return held + sizes.temp_size_in_bytes, backends_in(compiled)
+    return memory_of(compiled)["peak_bytes"], backends_in(compiled)
+
+
+def tuning_7b_for(rows, tokens, bits, full, kinds):
+    """The peak bytes of each of `kinds`. First order is plain SGD, with dense attention."""
+    config = LlamaConfig.from_json(LLAMA_2_7B, {"max_position_embeddings": tokens})
+    weights = checkpoint.abstract(config, jnp.bfloat16, bits=bits)
+    for module in () if full else checkpoint.PROJECTIONS:
+        weights |= checkpoint.abstract_adapter(config, module, 8)
+    tuned, frozen = objective.split(Llama(config, weights), full)
+    ids = Array((rows, tokens), jnp.int32)
+    batch, key = Batch(ids, Array((rows,), jnp.int32), ids), Array((2,), jnp.uint32)
+
+    def descend(tuned, frozen, batch):
+        slopes = jax.grad(objective.loss)(tuned, frozen.with_attention(None), batch)
+        return jax.tree.map(lambda x, slope: x - 1e-4 * slope, tuned, slopes)
+
+    def recompute(*arguments):
+        def scan(layer, *rest):
+            return jax.lax.scan(jax.checkpoint(layer), *rest)
+
+        jax.clear_caches()
+        with mock.patch.object(forward, "lax", types.SimpleNamespace(scan=scan)):
+            return descend(*arguments)
+
+    programs = {
+        "forward": (objective.loss, tuned, frozen, batch),
+        "step": (make_step(objective.loss), tuned, key, Array((), jnp.float32), frozen, batch),
+        "first order": (jax.jit(descend, donate_argnums=0), tuned, frozen, batch),
+        "recomputed": (jax.jit(recompute, donate_argnums=0), tuned, frozen, batch),
+    }
+    with deviceless.gpus("H100") as (device,):
+        return [memory_of(deviceless.compile_on(device, *programs[x]))["peak_bytes"] for x in kinds]
 
 
 def spills(log):
@@ -123,6 +166,13 @@ class CompileTest(parameterized.TestCase):
         (peak, used), _ = support.finish(support.start(llama_8b_for, count, tokens))
         self.assertEqual(used, ["mosaic"])
         self.assertBetween(peak, 30e9, 80e9)
+
+    @parameterized.parameters(False, True)
+    def test_a_tuning_step_takes_the_memory_of_a_forward_pass(self, full):
+        process = support.start(tuning_7b_for, 1, 256, 4, full, ("forward", "step"))
+        (forward_pass, step), _ = support.finish(process)
+        self.assertBetween(forward_pass, 4e9, 5e9)  # 13.5 GB in bfloat16.
+        self.assertLessEqual(step, 1.2 * forward_pass)
 
 
 if __name__ == "__main__":

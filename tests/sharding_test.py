@@ -12,7 +12,7 @@ from absl.testing import absltest, parameterized
 from jax.sharding import AxisType
 
 from anchor_jax import AnchorConfig, anchor_attention, select_stripes
-from anchor_jax.models import Llama, generate
+from anchor_jax.models import Llama, checkpoint, generate
 from anchor_jax.synthetic import striped_inputs
 from tests import support
 
@@ -71,6 +71,22 @@ def model_on_four(folder, kind):
         return run_model(folder, mesh)
 
 
+def quantized_on_two(folder):
+    """With adapters on every projection. Returns the logits without a mesh and with one."""
+    results = []
+    for mesh in (None, jax.make_mesh((2,), ("model",), (AxisType.Auto,))):
+        model, adapters = Llama.from_pretrained(folder, attention=None, bits=4, mesh=mesh), {}
+        for module in checkpoint.PROJECTIONS:
+            for name, x in checkpoint.abstract_adapter(model.config, module, 2).items():
+                adapters[name] = np.random.default_rng(0).standard_normal(x.shape, x.dtype) / 8
+        results.append(np.asarray(model._with_weights(adapters)([[3, 1, 4]])).tolist())
+    try:
+        Llama.from_pretrained(folder, bits=4, mesh=jax.make_mesh((4,), ("model",)))
+    except ValueError as error:
+        return results, str(error)
+    return results, ""
+
+
 def model_on_one_of_two_hosts(folder, port, rank):
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
@@ -101,6 +117,11 @@ class ShardingTest(parameterized.TestCase):
     @parameterized.parameters("Explicit", "Auto")
     def test_tensor_parallel(self, kind):
         self.assert_equals_plain(self.on_four(model_on_four, support.tiny_folder(), kind), 4)
+
+    def test_quantized_weights_and_adapters(self):
+        (alone, split), refusal = self.on_four(quantized_on_two, support.tiny_folder())
+        np.testing.assert_allclose(split, alone, atol=1e-4)
+        self.assertIn("must divide the 2 scales", refusal)
 
     def test_two_processes(self):
         with socket.create_server(("127.0.0.1", 0)) as probe:

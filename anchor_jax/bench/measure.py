@@ -31,11 +31,15 @@ class Program:
         return clock.seconds
 
     def memory(self) -> dict[str, int]:
-        """From the compiler's buffer assignment."""
-        sizes: Any = self._compiled.memory_analysis()
-        held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-        temporary = sizes.temp_size_in_bytes
-        return {"peak_bytes": held + temporary, "temporary_bytes": temporary}
+        return memory_of(self._compiled)
+
+
+def memory_of(compiled: jax.stages.Compiled) -> dict[str, int]:
+    """From the compiler's buffer assignment."""
+    sizes: Any = compiled.memory_analysis()
+    held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    temporary = sizes.temp_size_in_bytes
+    return {"peak_bytes": held + temporary, "temporary_bytes": temporary}
 
 
 def medians(timers: dict[str, Timer], repeats: int) -> dict[str, float]:

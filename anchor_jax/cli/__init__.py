@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import jax
 
-from anchor_jax.cli import bench, evaluate, generate, prefill, selftest
+from anchor_jax.cli import bench, evaluate, generate, prefill, selftest, tune
 from anchor_jax.paths import cache_dir
 from anchor_jax.verify import MismatchError
 
@@ -16,6 +16,7 @@ _COMMANDS = {
     "prefill": prefill,
     "generate": generate,
     "eval": evaluate,
+    "tune": tune,
     "bench": bench,
     "selftest": selftest,
 }

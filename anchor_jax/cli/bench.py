@@ -79,6 +79,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _op(args: argparse.Namespace) -> tuple[str, list[dict[str, Any]]]:
+    _refuse(args, "the op alone; give --model", "bits")
     is_cpu = jax.default_backend() == "cpu"
     if args.torch_python and not is_cpu:
         raise ValueError("--torch-python is the CPU's baseline; on a GPU, the baseline is cuDNN")
@@ -100,6 +101,7 @@ def _op(args: argparse.Namespace) -> tuple[str, list[dict[str, Any]]]:
 def _whole_model(args: argparse.Namespace) -> tuple[str, list[dict[str, Any]]]:
     _refuse(args, "--model", *_SHAPE[1:], "torch_python")
     if args.model == model_bench.RANDOM_8B:
+        _refuse(args, f"--model {args.model}", "bits")
         config = LlamaConfig.from_json(model_bench.LLAMA_8B, args.config_overrides)
         count, inputs = args.tokens or texts.DEFAULT_TOKENS, "synthetic weights and tokens"
         prompts.check_fits(config, count)
@@ -116,7 +118,16 @@ def _whole_model(args: argparse.Namespace) -> tuple[str, list[dict[str, Any]]]:
 
 def _suite(args: argparse.Namespace) -> tuple[str, list[dict[str, Any]], list[str]]:
     _refuse(
-        args, "--suite", *_SHAPE, "density", "model", "dtype", "theta", "budget", "torch_python"
+        args,
+        "--suite",
+        *_SHAPE,
+        "density",
+        "model",
+        "dtype",
+        "theta",
+        "budget",
+        "torch_python",
+        "bits",
     )
     if (args.rule, args.step, args.repeats) != ("variance", 4, 5):
         raise ValueError("--rule, --step and --repeats do not go with --suite")

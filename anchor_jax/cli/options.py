@@ -12,6 +12,7 @@ from anchor_jax.models import Llama, Tokenizer
 from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.hub import Source
 from anchor_jax.models.llama import checked_dtype, read_config
+from anchor_jax.models.quantized import BITS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -30,12 +31,19 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
 
 
-def add_model(parser: argparse.ArgumentParser, default: str | None = DEFAULT_MODEL) -> None:
+def add_model(
+    parser: argparse.ArgumentParser,
+    default: str | None = DEFAULT_MODEL,
+    usual_bits: str = "as stored",
+) -> None:
     model = parser.add_argument_group("model")
     model.add_argument(
         "--model", default=default, metavar="NAME", help="hub name or folder (%(default)s)"
     )
     model.add_argument("--dtype", choices=DTYPES, help="float32 on a CPU, bfloat16 on a GPU")
+    model.add_argument(
+        "--bits", type=int, choices=BITS, help=f"quantize the layers' matrices ({usual_bits})"
+    )
     model.add_argument(
         "--config-overrides",
         type=json_object,
@@ -72,7 +80,7 @@ def inspect_model(args: argparse.Namespace) -> tuple[LlamaConfig, Tokenizer]:
         return config, Tokenizer.from_pretrained(args.model)
 
 
-def load_model(args: argparse.Namespace, **more: Any) -> Llama:
+def load_model(args: argparse.Namespace) -> Llama:
     with progress.stage("Loading the weights"):
         return Llama.from_pretrained(
             args.model,
@@ -80,7 +88,7 @@ def load_model(args: argparse.Namespace, **more: Any) -> Llama:
             setting(args),
             args.implementation,
             args.config_overrides,
-            **more,
+            bits=args.bits,
         )
 
 

@@ -1,0 +1,95 @@
+"""Prompts and completions: read, tokenized, and batched by length."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anchor_jax import files
+from anchor_jax.models import Tokenizer, prompts
+from anchor_jax.models.config import LlamaConfig
+
+
+class Example(NamedTuple):
+    prompt: list[int]
+    completion: list[int]
+
+    @property
+    def length(self) -> int:
+        """Of the model's input. The last token is only predicted."""
+        return len(self.prompt) + len(self.completion) - 1
+
+
+class Batch(NamedTuple):
+    tokens: Any  # [B, T]
+    counts: Any  # [B]
+    targets: Any  # [B, T]: the next token where that is in the completion, and otherwise -1.
+
+
+def read(path: str | Path, tokenizer: Tokenizer, config: LlamaConfig, chat: bool) -> list[Example]:
+    examples = []
+    for place, record in files.read_records(path):
+        texts = [files.string_field(place, record, name) for name in Example._fields]
+        try:
+            examples.append(encode(tokenizer, *texts, chat=chat))
+            prompts.check_fits(config, examples[-1].length)
+            prompts.aligned(config, [examples[-1].prompt + examples[-1].completion], None)
+        except ValueError as error:
+            raise ValueError(f"{place}: {error}") from error
+    return examples
+
+
+def encode(tokenizer: Tokenizer, prompt: str, completion: str, *, chat: bool = False) -> Example:
+    """The prompt has the tokens that it would have at generation."""
+    if not completion:
+        raise ValueError("the completion is empty")
+    rest = tokenizer.encode(completion, special_tokens=False)
+    if chat:
+        first = tokenizer.encode_chat([{"role": "user", "content": prompt}])
+        return Example(first, [*rest, tokenizer._end_of_turn()])
+    first, whole = tokenizer.encode(prompt), tokenizer.encode(prompt + completion)
+    if not first:
+        raise ValueError("the prompt is empty, so nothing predicts the completion's first token")
+    # Alone, a completion may gain a leading space. Together, a token may straddle the two.
+    is_clean_cut = whole[: len(first)] == first and len(whole) > len(first)
+    return Example(first, whole[len(first) :] if is_clean_cut else rest)
+
+
+def bucket(length: int) -> int:
+    """Finer than prefill's where examples are short, since a run meets each size many times."""
+    if length > 1024:
+        return prompts.bucket(length)
+    grain = max(8, (1 << (length - 1).bit_length()) // 4)
+    return -(-length // grain) * grain
+
+
+def stacked(examples: Sequence[Example], rows: int) -> Batch:
+    """Spare rows hold one token and no target."""
+    tokens = np.zeros((rows, bucket(max(x.length for x in examples))), np.int32)
+    counts, targets = np.ones(rows, np.int32), np.full_like(tokens, -1)
+    for row, example in enumerate(examples):
+        counts[row] = example.length
+        tokens[row, : example.length] = (example.prompt + example.completion)[:-1]
+        targets[row, len(example.prompt) - 1 : example.length] = example.completion
+    return Batch(tokens, counts, targets)
+
+
+def by_length(examples: Sequence[Example], size: int) -> list[list[int]]:
+    """Each batch's indices. Those of one bucket keep their order."""
+    order = sorted(range(len(examples)), key=lambda index: bucket(examples[index].length))
+    return [list(indices) for indices in itertools.batched(order, size)]
+
+
+def shuffled(examples: Sequence[Example], size: int, seed: int, start: int = 0) -> Iterator[Batch]:
+    """The batches from step `start` on, without end. An epoch has each example once."""
+    size = min(size, len(examples))
+    first_epoch, skip = divmod(start, -(-len(examples) // size))
+    for epoch in itertools.count(first_epoch):
+        random = np.random.RandomState([seed, epoch])  # NumPy never changes this one's stream.
+        mixed = [examples[index] for index in random.permutation(len(examples))]
+        batches = by_length(mixed, size)
+        for number in random.permutation(len(batches))[skip:]:
+            yield stacked([mixed[index] for index in batches[number]], size)
+        skip = 0

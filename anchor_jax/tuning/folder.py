@@ -1,0 +1,88 @@
+"""A run's folder: whose it is, and the files that make it a model."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from anchor_jax import files
+from anchor_jax.models import Llama, tuned
+from anchor_jax.models.hub import Source
+
+_RUN, _LOCK = "run.json", ".lock"
+_COPIED = (
+    *("tokenizer.json", "tokenizer_config.json"),
+    *("chat_template.jinja", "generation_config.json"),
+)
+
+
+@contextlib.contextmanager
+def claimed(folder: Path, run: Mapping[str, Any]) -> Iterator[None]:
+    """Holds a folder that is new, empty, or this same `run`'s. Any other is left untouched."""
+    _check_owner(folder, run)
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(folder / _LOCK).acquire(blocking=False)
+    except filelock.Timeout as error:
+        raise ValueError(f"another process is tuning into {folder}") from error
+    with lock:
+        _check_owner(folder, run)
+        yield
+
+
+def last_notes(folder: Path) -> dict[str, Any] | None:
+    """Those of the last checkpoint, if there is one."""
+    return tuned.notes(folder / tuned.TUNED) if (folder / tuned.TUNED).exists() else None
+
+
+def fill(
+    folder: Path,
+    run: Mapping[str, Any],
+    source: Source,
+    overrides: Mapping[str, Any] | None,
+    frozen: Llama,
+    bits: int,
+) -> None:
+    """Everything but the first checkpoint. Until that is written, a rerun does this again."""
+    _write_json(folder / _RUN, {"format": tuned.VERSION, "run": run})
+    for name in _COPIED:
+        if path := source.find(name):
+            files.write_atomically(folder / name, path.read_bytes())
+    config = source.json("config.json")
+    config[tuned.OVERRIDES] = {**config.get(tuned.OVERRIDES, {}), **(overrides or {})}
+    _write_json(folder / "config.json", config)
+    weights = {name: x for name, x in frozen._weights().items() if x is not None}
+    tuned.write(folder / tuned.FROZEN, weights, {"bits": bits})
+
+
+def _check_owner(folder: Path, run: Mapping[str, Any]) -> None:
+    if not folder.exists():
+        return
+    if not (folder / _RUN).is_file():
+        if {path.name for path in folder.iterdir()} - {_LOCK, f".{_RUN}.partial"}:
+            raise ValueError(f"{folder} is not empty, and holds no run; choose another --out")
+        return
+    record = Source.of(folder).json(_RUN)
+    if record.get("format") != tuned.VERSION:
+        raise ValueError(
+            f"{folder / _RUN} has format version {record.get('format')}, and this anchor-jax "
+            f"reads version {tuned.VERSION}"
+        )
+    theirs = record.get("run", {})
+    differences = [
+        f"{name} {theirs.get(name)}, not {ours}"
+        for name, ours in run.items()
+        if json.dumps(theirs.get(name), sort_keys=True) != json.dumps(ours, sort_keys=True)
+    ]
+    if differences:
+        raise ValueError(
+            f"{folder} holds another run, which has {'; '.join(differences)}. Repeat its command "
+            "to resume it, or choose another --out"
+        )
+
+
+def _write_json(path: Path, content: Mapping[str, Any]) -> None:
+    files.write_atomically(path, (json.dumps(content, indent=2) + "\n").encode())

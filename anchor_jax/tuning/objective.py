@@ -1,0 +1,78 @@
+"""What a language model's tuning changes, and the loss that it lowers."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from anchor_jax import progress
+from anchor_jax.models import Llama, checkpoint
+from anchor_jax.models.checkpoint import Weights
+from anchor_jax.models.forward import forward
+from anchor_jax.pallas_kernels.blocks import BLOCK, pad_to
+from anchor_jax.tuning import data
+from anchor_jax.tuning.data import Batch, Example
+
+
+def with_adapters(model: Llama, rank: int, key: jax.Array) -> Llama:
+    """New adapters change nothing until they are tuned. Those that it has are kept."""
+    have, new, modules = model._weights(), {}, checkpoint.PROJECTIONS
+    for module, own_key in zip(modules, jax.random.split(key, len(modules)), strict=True):
+        (down, a), (up, b) = checkpoint.abstract_adapter(model.config, module, rank).items()
+        if down not in have:
+            new[down] = jax.random.normal(own_key, a.shape, a.dtype)
+            new[up] = jnp.zeros(b.shape, b.dtype)
+        elif have[down].shape != a.shape:
+            raise ValueError(f"the model has adapters of rank {have[down].shape[1]}, not {rank}")
+    return model._with_weights(new)
+
+
+def split(model: Llama, full: bool) -> tuple[Weights, Llama]:
+    """The weights to tune, and the model with holes for them, so that a step can consume them."""
+    weights = model._weights()
+    names = checkpoint.QUANTIZED if full else [name for name in weights if ".lora_" in name]
+    return {name: weights[name] for name in names}, model._with_weights(dict.fromkeys(names))
+
+
+def loss(tuned: Weights, frozen: Llama, batch: Batch) -> jax.Array:
+    """The mean over the completions' tokens."""
+    return completion_losses(frozen._with_weights(tuned), batch).sum() / (batch.targets >= 0).sum()
+
+
+@jax.jit
+def completion_losses(model: Llama, batch: Batch) -> jax.Array:
+    """Each row's negative log-likelihood [B], in nats."""
+    if model.attention is not None and batch.tokens.shape[1] <= model.attention.step * BLOCK:
+        model = model.with_attention(None)  # One group has no candidates, and the op pads to one.
+    return losses_of(model, forward(model, batch.tokens, batch.counts).hidden, batch.targets)
+
+
+def losses_of(model: Llama, hidden: jax.Array, targets: jax.Array) -> jax.Array:
+    """Logits are made a few rows at a time, and only where there are targets."""
+    size = min(max(targets.size // 16, 8), 256)
+    hidden = lax.collapse(hidden, 0, 2)
+    wanted = pad_to(targets.ravel() + 1, 0, -(-targets.size // size) * size) - 1
+    order = jnp.argsort(wanted < 0, stable=True)
+
+    def losses(rows: jax.Array) -> jax.Array:
+        logits = model._logits(hidden[rows])
+        chosen = logits[jnp.arange(size), wanted[rows]]
+        return jnp.where(wanted[rows] >= 0, jax.nn.logsumexp(logits, -1) - chosen, 0)
+
+    @jax.checkpoint
+    def chunk(rows: jax.Array) -> jax.Array:
+        return lax.cond(wanted[rows[0]] >= 0, losses, lambda _: jnp.zeros(size, jnp.float32), rows)
+
+    found = lax.map(chunk, order.reshape(-1, size)).ravel()
+    return found[jnp.argsort(order)][: targets.size].reshape(targets.shape).sum(1)
+
+
+def mean_loss(model: Llama, examples: Sequence[Example], batch_size: int) -> float:
+    """Over every completion token of `examples`."""
+    size, total = min(batch_size, len(examples)), 0.0
+    for indices in progress.bar(data.by_length(examples, size), "Evaluating"):
+        batch = data.stacked([examples[index] for index in indices], size)
+        total += float(np.sum(completion_losses(model, batch), dtype=np.float32))
+    return total / sum(len(example.completion) for example in examples)

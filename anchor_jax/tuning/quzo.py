@@ -1,0 +1,151 @@
+"""The QuZO step, for any loss and any pytree."""
+
+import dataclasses
+import functools
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from anchor_jax.models.checkpoint import with_layer
+from anchor_jax.models.prompts import check_count
+from anchor_jax.models.quantized import Quantized
+from anchor_jax.tuning.noise import perturbation, round_stochastically
+
+_PROBE, _UPDATE, _ONTO_GRID = 1, 2, 3  # Streams of a matrix's key. Stream 0 draws u.
+
+
+def make_step(
+    loss: Callable[..., jax.Array],
+    *,
+    eps: float = 1e-3,
+    queries: int = 1,
+    perturbation_bits: int | None = 4,
+    clip: float | None = None,
+) -> Callable[..., tuple[Any, jax.Array]]:
+    """A jit-compiled step that lowers `loss(weights, *args)` without differentiating it.
+
+        step = make_step(loss)
+        weights, value = step(weights, key, learning_rate, *args)
+
+    Every leaf of `weights` is tuned, and is a float32 array or `Quantized`; pass what is frozen in
+    `args`. The step consumes `weights`, and needs a new key each time. `value` is the mean of the
+    losses that it saw. If one is not finite, neither is `value`, and that query changes nothing.
+
+    Args:
+        loss: Returns a scalar. A `Quantized` leaf makes its perturbation when it is widened.
+        eps: The size of the perturbation.
+        queries: Directions in a step. Each costs two evaluations, and is applied before the next.
+        perturbation_bits: From 2 to 8. None does not round the perturbation, which is MeZO.
+        clip: Bounds the size of the measured slope.
+    """
+    check_count("queries", queries)
+    for name, size in (("eps", eps), ("clip", 1.0 if clip is None else clip)):
+        if not (isinstance(size, numbers.Real) and 0 < size < math.inf):
+            raise ValueError(f"{name} must be a number above 0, got {size!r}")
+    if perturbation_bits not in (None, *range(2, 9)):
+        raise ValueError(f"perturbation_bits must be 2 to 8, or None, got {perturbation_bits!r}")
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(weights: Any, key: jax.Array, learning_rate: ArrayLike, *args: Any) -> Any:
+        _check(weights)
+
+        def query(weights: Any, key: jax.Array) -> tuple[Any, jax.Array]:
+            def probe(size: jax.Array) -> jax.Array:
+                value = loss(perturbed(weights, key, size, perturbation_bits), *args)
+                if jnp.shape(value) != () or jnp.result_type(value).itemsize < 4:
+                    raise ValueError(f"loss must return a float32 scalar, got {jax.typeof(value)}")
+                return value
+
+            # A loop, so that the two evaluations are one program and share their memory.
+            above, below = lax.map(probe, jnp.array([eps, -eps], jnp.float32))
+            slope = (above - below) / (2 * eps)
+            slope = jnp.where(jnp.isfinite(slope), jnp.clip(slope, clip and -clip, clip), 0)
+            size = (-slope * learning_rate / queries).astype(jnp.float32)
+            move = functools.partial(_moved, size=size, bits=perturbation_bits)
+            return _each_leaf(move, weights, key), above / 2 + below / 2
+
+        weights, values = lax.scan(query, weights, jax.random.split(_typed(key), queries))
+        return weights, values.mean()
+
+    return step
+
+
+def perturbed(weights: Any, key: jax.Array, size: ArrayLike, bits: int | None) -> Any:
+    """`weights + size * u1`. The weights themselves are never written, so they cannot drift."""
+
+    def one(leaf: Any, key: jax.Array) -> Any:
+        if not isinstance(leaf, Quantized):
+            return leaf + size * perturbation(key, leaf.shape, bits, _PROBE)
+        # A key and a size for each matrix of a stack, so that a scan slices them with the codes.
+        stack = leaf.shape[:-2]
+        offset = jax.tree_util.Partial(
+            _offset_function(bits), jax.random.split(key, stack), jnp.full(stack, size)
+        )
+        return dataclasses.replace(leaf, _offset=offset)
+
+    return _each_leaf(one, weights, key)
+
+
+@functools.cache  # A `Partial` is compared by its function.
+def _offset_function(bits: int | None) -> Callable[..., jax.Array]:
+    def offset(keys: jax.Array, sizes: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        if keys.ndim:
+            return jax.vmap(functools.partial(offset, shape=shape[1:]))(keys, sizes)
+        return sizes * perturbation(keys, shape, bits, _PROBE)
+
+    return offset
+
+
+def _moved(leaf: Any, key: jax.Array, size: jax.Array, bits: int | None) -> Any:
+    """`leaf + size * u2`, on the leaf's grid if it has one."""
+    if not isinstance(leaf, Quantized):
+        return leaf + size * perturbation(key, leaf.shape, bits, _UPDATE)
+
+    def in_place(stack: Quantized, keys: jax.Array) -> Quantized:
+        if not keys.ndim:
+            levels = stack._levels()
+            change = size * perturbation(keys, stack.shape, bits, _UPDATE).reshape(levels.shape)
+            change /= stack._scales[..., None].astype(jnp.float32)
+            rounded = round_stochastically(jax.random.fold_in(keys, _ONTO_GRID), change)
+            return stack._with_levels(levels + rounded)
+
+        def one(index: jax.Array, stack: Quantized) -> Quantized:
+            matrix = jax.tree.map(lambda x: x[index], stack)
+            return with_layer(stack, in_place(matrix, keys[index]), index)
+
+        return lax.fori_loop(0, len(keys), one, stack)
+
+    return in_place(leaf, jax.random.split(key, leaf.shape[:-2]))
+
+
+def _is_quantized(node: Any) -> bool:
+    return isinstance(node, Quantized)
+
+
+def _each_leaf(function: Callable[[Any, jax.Array], Any], weights: Any, key: jax.Array) -> Any:
+    leaves, structure = jax.tree.flatten(weights, _is_quantized)
+    keys = jax.random.split(key, len(leaves))
+    return jax.tree.unflatten(structure, map(function, leaves, keys))
+
+
+def _typed(key: jax.Array) -> jax.Array:
+    is_typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+    return key if is_typed else jax.random.wrap_key_data(key)
+
+
+def _check(weights: Any) -> None:
+    leaves = jax.tree.leaves_with_path(weights, _is_quantized)
+    if not leaves:
+        raise ValueError("weights has nothing to tune")
+    for path, leaf in leaves:
+        if not (_is_quantized(leaf) or leaf.dtype in (jnp.float32, jnp.float64)):
+            raise TypeError(
+                f"weights{jax.tree_util.keystr(path)} is {leaf.dtype}, which would round a small "
+                "step away; make it float32 or Quantized, or pass it in args to freeze it"
+            )
