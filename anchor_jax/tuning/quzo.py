@@ -1,5 +1,6 @@
 """The QuZO step, for any loss and any pytree."""
 
+import collections
 import dataclasses
 import functools
 import math
@@ -18,6 +19,7 @@ from anchor_jax.models.quantized import Quantized
 from anchor_jax.tuning.noise import perturbation, round_stochastically
 
 _PROBE, _UPDATE, _ONTO_GRID = 1, 2, 3  # Streams of a matrix's key. Stream 0 draws u.
+_SHARED_DRAW = 2**22  # Entries. Small leaves share a draw, since each draw is slow to compile.
 
 
 def make_step(
@@ -67,8 +69,8 @@ def make_step(
             slope = (above - below) / (2 * eps)
             slope = jnp.where(jnp.isfinite(slope), jnp.clip(slope, clip and -clip, clip), 0)
             size = (-slope * learning_rate / queries).astype(jnp.float32)
-            move = functools.partial(_moved, size=size, bits=perturbation_bits)
-            return _each_leaf(move, weights, key), above / 2 + below / 2
+            moved = _shifted(weights, key, size, perturbation_bits, _UPDATE, _onto_grid)
+            return moved, above / 2 + below / 2
 
         weights, values = lax.scan(query, weights, jax.random.split(_typed(key), queries))
         return weights, values.mean()
@@ -78,18 +80,39 @@ def make_step(
 
 def perturbed(weights: Any, key: jax.Array, size: ArrayLike, bits: int | None) -> Any:
     """`weights + size * u1`. The weights themselves are never written, so they cannot drift."""
+    return _shifted(weights, key, size, bits, _PROBE, _with_offset)
 
-    def one(leaf: Any, key: jax.Array) -> Any:
-        if not isinstance(leaf, Quantized):
-            return leaf + size * perturbation(key, leaf.shape, bits, _PROBE)
-        # A key and a size for each matrix of a stack, so that a scan slices them with the codes.
-        stack = leaf.shape[:-2]
-        offset = jax.tree_util.Partial(
-            _offset_function(bits), jax.random.split(key, stack), jnp.full(stack, size)
-        )
-        return dataclasses.replace(leaf, _offset=offset)
 
-    return _each_leaf(one, weights, key)
+def _shifted(
+    weights: Any,
+    key: jax.Array,
+    size: Any,
+    bits: int | None,
+    copy: int,
+    shift_quantized: Callable[[Quantized, jax.Array, Any, int | None], Quantized],
+) -> Any:
+    """Adds `size` times that copy of u. A stack of `Quantized` gets a key for each matrix."""
+    leaves, structure = jax.tree.flatten(weights, _is_quantized)
+    keys, draws, entries = jax.random.split(key, len(leaves)), collections.defaultdict(list), 0
+    for index, leaf in enumerate(leaves):
+        if _is_quantized(leaf):
+            own_keys = jax.random.split(keys[index], leaf.shape[:-2])
+            leaves[index] = shift_quantized(leaf, own_keys, size, bits)
+        else:
+            entries += leaf.size
+            draws[entries // _SHARED_DRAW].append(index)
+    for indices in draws.values():
+        counts = [leaves[index].size for index in indices]
+        noise = size * perturbation(keys[indices[0]], (sum(counts),), bits, copy)
+        for index, part in zip(indices, lax.split(noise, counts), strict=True):
+            leaves[index] = leaves[index] + part.reshape(leaves[index].shape)
+    return jax.tree.unflatten(structure, leaves)
+
+
+def _with_offset(stack: Quantized, keys: jax.Array, size: Any, bits: int | None) -> Quantized:
+    # A size for each matrix too, so that a scan slices keys and sizes with the codes.
+    offset = jax.tree_util.Partial(_offset_function(bits), keys, jnp.full(keys.shape, size))
+    return dataclasses.replace(stack, _offset=offset)
 
 
 @functools.cache  # A `Partial` is compared by its function.
@@ -102,36 +125,24 @@ def _offset_function(bits: int | None) -> Callable[..., jax.Array]:
     return offset
 
 
-def _moved(leaf: Any, key: jax.Array, size: jax.Array, bits: int | None) -> Any:
-    """`leaf + size * u2`, on the leaf's grid if it has one."""
-    if not isinstance(leaf, Quantized):
-        return leaf + size * perturbation(key, leaf.shape, bits, _UPDATE)
-
-    def in_place(stack: Quantized, keys: jax.Array) -> Quantized:
-        if not keys.ndim:
-            levels = stack._levels()
-            change = size * perturbation(keys, stack.shape, bits, _UPDATE).reshape(levels.shape)
-            change /= stack._scales[..., None].astype(jnp.float32)
-            rounded = round_stochastically(jax.random.fold_in(keys, _ONTO_GRID), change)
-            return stack._with_levels(levels + rounded)
+def _onto_grid(stack: Quantized, keys: jax.Array, size: Any, bits: int | None) -> Quantized:
+    """`stack + Q(size * u2)`, in place, one matrix at a time."""
+    if keys.ndim:
 
         def one(index: jax.Array, stack: Quantized) -> Quantized:
             matrix = jax.tree.map(lambda x: x[index], stack)
-            return with_layer(stack, in_place(matrix, keys[index]), index)
+            return with_layer(stack, _onto_grid(matrix, keys[index], size, bits), index)
 
         return lax.fori_loop(0, len(keys), one, stack)
-
-    return in_place(leaf, jax.random.split(key, leaf.shape[:-2]))
+    levels = stack._levels()
+    change = size * perturbation(keys, stack.shape, bits, _UPDATE).reshape(levels.shape)
+    change /= stack._scales[..., None].astype(jnp.float32)
+    rounded = round_stochastically(jax.random.fold_in(keys, _ONTO_GRID), change)
+    return stack._with_levels(levels + rounded)
 
 
 def _is_quantized(node: Any) -> bool:
     return isinstance(node, Quantized)
-
-
-def _each_leaf(function: Callable[[Any, jax.Array], Any], weights: Any, key: jax.Array) -> Any:
-    leaves, structure = jax.tree.flatten(weights, _is_quantized)
-    keys = jax.random.split(key, len(leaves))
-    return jax.tree.unflatten(structure, map(function, leaves, keys))
 
 
 def _typed(key: jax.Array) -> jax.Array:
