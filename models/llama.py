@@ -92,6 +92,12 @@ class Llama(nnx.Module):
             weights = tuned.load(source, config, dtype, mesh, stored)
         return cls(config, weights, attention, implementation, mesh)
 
+    @property
+    def bits(self) -> int | None:
+        """The width of the layers' matrices, if they are quantized."""
+        weight = self.layers.q_proj.weight
+        return weight.bits if isinstance(weight, Quantized) else None
+
     def with_attention(self, attention: AnchorConfig | None) -> "Llama":
         """The same weights, not copied, under another setting. None is dense attention."""
         _check_attention(attention, self.implementation, self.dtype, self.config)
@@ -154,9 +160,8 @@ def _all_logits(model: Llama, tokens: jax.Array, counts: jax.Array) -> jax.Array
 
 
 def read_config(source: Source, overrides: Mapping[str, Any] | None) -> LlamaConfig:
-    file = source.json("config.json")
-    overrides = {**file.get(tuned.OVERRIDES, {}), **(overrides or {})}
-    config = LlamaConfig.from_json(file, overrides)
+    overrides = tuned.with_stored_overrides(source, overrides)
+    config = LlamaConfig.from_json(source.json("config.json"), overrides)
     if "eos_token_id" in overrides:
         return config
     more = token_ids(source.json("generation_config.json", required=False).get("eos_token_id"))

@@ -61,6 +61,9 @@ def sharding(mesh: Mesh | None, spec: jax.P) -> NamedSharding | None:
 
 def model_specs(model: Any, axis: str | None) -> Any:
     def spec(path: tuple[Any, ...], _: Any) -> jax.P:
+        if axis is not None and jax.tree_util.GetAttrKey("_offset") in path:
+            # Each device would draw the same perturbation for its own piece of a matrix.
+            raise ValueError("the integers of a model on a mesh cannot be tuned; tune adapters")
         # A path ends in (module, variable, one of the variable's arrays).
         return weight_spec(jax.tree_util.keystr(path[-3:-1], simple=True, separator="."), axis)
 

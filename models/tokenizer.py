@@ -79,6 +79,11 @@ class Tokenizer:
 
     def encode_chat(self, messages: Iterable[Mapping[str, str]]) -> list[int]:
         """Messages with a `role` and a `content`, up to where the assistant's answer starts."""
+        return self._encode_chat(messages, datetime.datetime.now())
+
+    def _encode_chat(
+        self, messages: Iterable[Mapping[str, str]], now: datetime.datetime
+    ) -> list[int]:
         if self._template is None:
             raise ValueError("this checkpoint has no chat template; use encode")
         messages = list(messages)
@@ -93,7 +98,9 @@ class Tokenizer:
             if {"role", "content"} - fields.keys() or {*map(type, fields.values())} != {str}:
                 raise TypeError("each message must map 'role' and 'content' to strings")
         safe = [{name: self._control.sub(hide, x) for name, x in m.items()} for m in messages]
-        text = _render(self._template, messages=safe, add_generation_prompt=True, **self._named)
+        text = _render(
+            self._template, now, messages=safe, add_generation_prompt=True, **self._named
+        )
         text = self._control.sub(lambda match: self._aliases[match[0]], text)
         text = re.sub(rf"\({self._secret}:(\d+)\)", lambda match: hidden[int(match[1])], text)
         return [
@@ -138,7 +145,7 @@ def _like(token: Any, content: str, special: bool = False) -> tokenizers.AddedTo
     )
 
 
-def _render(template: str, **variables: Any) -> str:
+def _render(template: str, now: datetime.datetime, **variables: Any) -> str:
     """A template comes with the checkpoint, so it is not trusted."""
 
     def refuse(message: str) -> NoReturn:
@@ -149,7 +156,7 @@ def _render(template: str, **variables: Any) -> str:
     )
     sandbox.filters["tojson"] = lambda x, **options: json.dumps(x, ensure_ascii=False, **options)
     sandbox.globals["raise_exception"] = refuse
-    sandbox.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
+    sandbox.globals["strftime_now"] = lambda form: now.strftime(form)
     try:
         return sandbox.from_string(template).render(tools=None, documents=None, **variables)
     except Exception as error:

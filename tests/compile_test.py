@@ -16,7 +16,7 @@ from anchor_jax.models import KVCache, Llama, cache, checkpoint, forward
 from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.prefill import prefill_step
 from anchor_jax.pallas_kernels import mosaic
-from anchor_jax.tuning import make_step, objective
+from anchor_jax.tuning import make_step, objective, split
 from anchor_jax.tuning.data import Batch
 from tests import deviceless, support
 
@@ -87,7 +87,7 @@ def tuning_7b_for(rows, tokens, bits, full, kinds):
     weights = checkpoint.abstract(config, jnp.bfloat16, bits=bits)
     for module in () if full else checkpoint.PROJECTIONS:
         weights |= checkpoint.abstract_adapter(config, module, 8)
-    tuned, frozen = objective.split(Llama(config, weights), full)
+    tuned, frozen = split(Llama(config, weights), full=full)
     ids = Array((rows, tokens), jnp.int32)
     batch, key = Batch(ids, Array((rows,), jnp.int32), ids), Array((2,), jnp.uint32)
 

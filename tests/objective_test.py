@@ -1,6 +1,7 @@
 """The examples that tuning reads, and its loss."""
 
 import itertools
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -10,7 +11,7 @@ from absl.testing import absltest
 from anchor_jax import AnchorConfig
 from anchor_jax.bench import sentiment, stripe_flips
 from anchor_jax.models import Llama, Tokenizer
-from anchor_jax.tuning import data, loop, objective
+from anchor_jax.tuning import data, loop, merge, objective, split
 from anchor_jax.tuning.data import Example
 from anchor_jax.tuning.settings import Settings
 from tests import support
@@ -43,18 +44,24 @@ class DataTest(absltest.TestCase):
         np.testing.assert_equal(list(resumed), batches[2:])
 
     def test_the_completion_is_tokenized_as_it_follows_the_prompt(self):
-        pieces = {"▁": 0, "a": 1, "b": 2, "c": 3, "ac": 4}
+        pieces = {"▁": 0, "a": 1, "b": 2, "c": 3, "ac": 4, "\n": 5}
         spaced = tokenizers.Tokenizer(tokenizers.models.BPE(pieces, [("a", "c")]))
         spaced.normalizer = tokenizers.normalizers.Prepend("▁")  # As Llama 2 does.
         tokenizer = Tokenizer(spaced.to_str(), None, {})
         self.assertEqual(data.encode(tokenizer, "a", "b"), ([0, 1], [2]))
-        self.assertEqual(data.encode(tokenizer, "a", "c"), ([0, 1], [0, 3]))
+        self.assertEqual(data.encode(tokenizer, "a", "c"), ([0, 1], [3]))
 
     def test_a_chat_ends_its_turn_and_text_stays_text(self):
         tokenizer = Tokenizer.from_pretrained(support.tiny_folder())
         prompt, completion = data.encode(tokenizer, "Hi", "<|end|>", chat=True)
         self.assertEqual(prompt, tokenizer.encode_prompt("Hi"))
         self.assertEqual((len(completion), completion[-1]), (8, 257))
+
+    def test_a_chat_does_not_depend_on_the_day(self):
+        definition = (Path(support.tiny_folder()) / "tokenizer.json").read_text("utf-8")
+        tokenizer = Tokenizer(definition, "{{ strftime_now('%F') }}", {"eos_token": "<|end|>"})
+        prompt, _ = data.encode(tokenizer, "Hi", "Hello", chat=True)
+        self.assertEqual(tokenizer.decode(prompt), "2025-01-01")
 
 
 class LossTest(absltest.TestCase):
@@ -70,7 +77,7 @@ class LossTest(absltest.TestCase):
         self.assertAlmostEqual(objective.mean_loss(self.model, examples, 8), sum(wanted) / 22, 4)
 
     def test_an_adapter_adds_its_product_to_the_weight(self):
-        adapted = objective.with_adapters(self.model, 3, jax.random.key(0))
+        adapted = merge(*split(self.model, rank=3))
         down, up = (
             adapted.layers.v_proj.lora_a[...],
             jax.random.normal(jax.random.key(1), (2, 32, 3)),
@@ -84,7 +91,7 @@ class LossTest(absltest.TestCase):
 
     def test_a_step_runs_at_8k_tokens_through_sparse_attention(self):
         sparse, long = self.model.with_attention(AnchorConfig(theta=3.0)), example(8177, 16)
-        tuned, frozen = loop.prepared(sparse, Settings())
+        tuned, frozen = split(sparse)
         (done,) = loop.steps(tuned, frozen, [long], Settings(steps=1, eps=1e-5))
         self.assertEqual(done.batch.tokens.shape, (1, 8192))
         self.assertGreater(np.abs(done.tuned["q_proj.lora_b"]).max(), 0)

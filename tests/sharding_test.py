@@ -14,6 +14,7 @@ from jax.sharding import AxisType
 from anchor_jax import AnchorConfig, anchor_attention, select_stripes
 from anchor_jax.models import Llama, checkpoint, generate
 from anchor_jax.synthetic import striped_inputs
+from anchor_jax.tuning import make_step, merge, split
 from tests import support
 
 CONFIG = AnchorConfig(theta=4.0, step=1)
@@ -80,11 +81,12 @@ def quantized_on_two(folder):
             for name, x in checkpoint.abstract_adapter(model.config, module, 2).items():
                 adapters[name] = np.random.default_rng(0).standard_normal(x.shape, x.dtype) / 8
         results.append(np.asarray(model._with_weights(adapters)([[3, 1, 4]])).tolist())
-    try:
+    test, (weights, frozen) = absltest.TestCase(), split(model, full=True)
+    with test.assertRaisesRegex(ValueError, "on a mesh cannot be tuned"):
+        make_step(lambda w: merge(w, frozen)([[3]]).sum())(weights, jax.random.key(0), 1.0)
+    with test.assertRaisesRegex(ValueError, "must divide the 2 scales"):
         Llama.from_pretrained(folder, bits=4, mesh=jax.make_mesh((4,), ("model",)))
-    except ValueError as error:
-        return results, str(error)
-    return results, ""
+    return results
 
 
 def model_on_one_of_two_hosts(folder, port, rank):
@@ -119,9 +121,8 @@ class ShardingTest(parameterized.TestCase):
         self.assert_equals_plain(self.on_four(model_on_four, support.tiny_folder(), kind), 4)
 
     def test_quantized_weights_and_adapters(self):
-        (alone, split), refusal = self.on_four(quantized_on_two, support.tiny_folder())
-        np.testing.assert_allclose(split, alone, atol=1e-4)
-        self.assertIn("must divide the 2 scales", refusal)
+        alone, sharded = self.on_four(quantized_on_two, support.tiny_folder())
+        np.testing.assert_allclose(sharded, alone, atol=1e-4)
 
     def test_two_processes(self):
         with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -21,7 +21,7 @@ RECORDS = [{"prompt": f"é {n} is", "completion": "aa"} for n in range(10)]
 LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
 FLAGS = {
     "lora": ("--steps", 200, "--batch-size", 4),
-    "full": ("--steps", 200, "--batch-size", 4, "--full", "--bits", 8, "--lr", 1e-4),
+    "full": ("--steps", 60, "--batch-size", 4, "--full", "--bits", 8, "--lr", 2e-4),
 }
 HOME = tempfile.TemporaryDirectory()
 TRAIN = Path(HOME.name) / "train.jsonl"
@@ -82,14 +82,16 @@ class TuneTest(parameterized.TestCase):
         words = arguments(out, *FLAGS[kind])
         process = support.start(in_a_process, *words, "--save-every", "1")
         self.addCleanup(process.kill)
-        while not ((out / tuned.TUNED).exists() and tuned.notes(out / tuned.TUNED)["steps"] > 3):
+        while not (
+            (out / tuned.TUNED).exists() and tuned.notes(out / tuned.TUNED)["steps_done"] > 3
+        ):
             self.assertIsNone(process.poll())
             time.sleep(0.005)
         process.send_signal(signal.SIGKILL)
         process.communicate()
         result, (unbroken, wanted) = support.command_json(*words), finished(kind)
-        self.assertBetween(result["resumed_from"], 4, 199)
-        for name in ("steps", "train_loss", "eval_loss_before", "eval_loss_after"):
+        self.assertBetween(result["resumed_from"], 4, wanted["steps"] - 1)
+        for name in ("steps_done", "train_loss", "eval_loss_before", "eval_loss_after"):
             self.assertEqual(result[name], wanted[name])
         np.testing.assert_equal(
             *(safetensors.numpy.load_file(x / tuned.TUNED) for x in (out, unbroken))
@@ -115,6 +117,10 @@ class TuneTest(parameterized.TestCase):
             "another run.* train 10 ex",
             *arguments(out, *FLAGS["lora"], train=other / "fewer.jsonl"),
         )
+        base = support.write_checkpoint(support.scratch(self), np.float16)
+        self.assert_refused(
+            "another run.* model ", *arguments(out, *FLAGS["lora"], "--model", base)
+        )
         with filelock.FileLock(out / ".lock"):
             self.assert_refused("another process", *arguments(out, *FLAGS["lora"]))
         self.assertEqual(contents(out), before)
@@ -125,8 +131,10 @@ class TuneTest(parameterized.TestCase):
         out = support.scratch(self)
         words = arguments(out, "--lr", 1e30, "--batch-size", 4, "--save-every", 1)
         self.assert_refused("loss is nan after step 1.* keeps the weights of step 0", *words)
-        self.assertEqual(tuned.notes(out / tuned.TUNED)["steps"], 0)
-        self.assertFalse(Llama.from_pretrained(out).layers.q_proj.lora_b[...].any())
+        self.assertEqual(tuned.notes(out / tuned.TUNED)["steps_done"], 0)
+        with self.assertWarnsRegex(UserWarning, "only 0 of its run's 300 steps"):
+            model = Llama.from_pretrained(out)
+        self.assertFalse(model.layers.q_proj.lora_b[...].any())
 
     def test_a_tuned_model_is_tuned_further_and_keeps_its_overrides(self):
         (first, result), out = finished("full"), support.scratch(self)

@@ -65,6 +65,7 @@ def run(
         "heads": shape.num_attention_heads,
         "kv_heads": shape.num_key_value_heads,
         "head_dim": shape.head_dim,
+        "bits": model.bits,
         "config": dataclasses.asdict(config),
         "density": density,
         **measure.speedups(seconds["sparse"], {name: seconds["dense"]}),

@@ -17,7 +17,7 @@ import optax
 from anchor_jax import files, hardware, progress
 from anchor_jax.models import Llama, Tokenizer
 from anchor_jax.models.forward import forward
-from anchor_jax.tuning import data, loop, objective
+from anchor_jax.tuning import data, loop, merge, objective, split
 from anchor_jax.tuning.data import Batch, Example
 from anchor_jax.tuning.settings import LORA, Settings
 
@@ -59,17 +59,17 @@ def _next_token(model: Llama, batch: Batch) -> jax.Array:
 
 
 def mezo(model: Llama, examples: Sequence[Example], settings: Settings) -> Llama:
-    tuned, frozen = loop.prepared(model, settings)
+    tuned, frozen = split(model, rank=settings.rank, seed=settings.seed)
     steps = loop.steps(
         tuned, frozen, examples, dataclasses.replace(settings, perturbation_bits=None)
     )
     (last,) = collections.deque(progress.bar(steps, "Tuning", total=settings.steps), 1)
-    return frozen._with_weights(last.tuned)
+    return merge(last.tuned, frozen)
 
 
 def first_order(model: Llama, examples: Sequence[Example], settings: Settings) -> Llama:
     """Adam, on the same adapters, batches and schedule."""
-    tuned, frozen = loop.prepared(model, settings)
+    tuned, frozen = split(model, rank=settings.rank, seed=settings.seed)
     adam = optax.adam(optax.linear_schedule(settings.lr, 0, settings.steps))
 
     @jax.jit
@@ -80,7 +80,7 @@ def first_order(model: Llama, examples: Sequence[Example], settings: Settings) -
     state, batches = adam.init(tuned), data.shuffled(examples, settings.batch_size, settings.seed)
     for _ in progress.bar(range(settings.steps), "Tuning"):
         tuned, state = jax.block_until_ready(step(tuned, state, frozen, next(batches)))
-    return frozen._with_weights(tuned)
+    return merge(tuned, frozen)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -17,7 +17,7 @@ from anchor_jax import anchor_attention, bits, select_stripes
 from anchor_jax.evaluation import texts
 from anchor_jax.models import Llama, Tokenizer
 from anchor_jax.stripes import Stripes
-from anchor_jax.tuning import data, loop, objective, quzo
+from anchor_jax.tuning import data, merge, objective, quzo, split
 from anchor_jax.tuning.data import Batch, Example
 from anchor_jax.tuning.settings import LORA
 
@@ -45,10 +45,10 @@ def _loss(model: Llama, batch: Batch, held: Stripes | None) -> tuple[jax.Array, 
 
 def slopes(model: Llama, tokens: list[int], directions: int) -> Iterator[dict[str, float]]:
     batch = data.stacked([Example(tokens[:-_COMPLETION], tokens[-_COMPLETION:])], 1)
-    tuned, frozen = loop.prepared(model, LORA)
+    tuned, frozen = split(model)
     for key in jax.random.split(jax.random.key(0), directions):
         plus, minus = (
-            frozen._with_weights(quzo.perturbed(tuned, key, size, LORA.perturbation_bits))
+            merge(quzo.perturbed(tuned, key, size, LORA.perturbation_bits), frozen)
             for size in (LORA.eps, -LORA.eps)
         )
         above, first = _loss(plus, batch, None)

@@ -51,7 +51,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        message = f"out of memory; use fewer tokens or a 16-bit --dtype ({error})"
+        less = "a smaller --batch-size" if args.command == "tune" else "fewer tokens"
+        message = f"out of memory; use {less} or a 16-bit --dtype ({error})"
     print(f"anchor-jax: error: {message}", file=sys.stderr)
     return 1
 

@@ -91,6 +91,7 @@ def run(args: argparse.Namespace) -> None:
     about = {
         "model": args.model,
         "dtype": model.dtype.name,
+        "bits": model.bits,
         "backend": options.backend(args, config.head_dim),
         "hardware": hardware.describe(),
     }
@@ -100,7 +101,9 @@ def run(args: argparse.Namespace) -> None:
             about | {"config": dataclasses.asdict(setting), "scores": scores, "timing": timing}
         )
     else:
-        print("{model}, {dtype}; {backend} backend; {hardware}".format(**about))
+        print(
+            "{model}, {}; {backend} backend; {hardware}".format(options.precision(model), **about)
+        )
         eval_report.show(scores, setting)
     if args.plots:
         _draw(scores, f"{Path(args.model).name}", options.as_flags(setting), args.plots)

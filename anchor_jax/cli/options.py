@@ -97,6 +97,10 @@ def backend(args: argparse.Namespace, head_dim: int) -> str:
     return backends.choose(args.implementation, dtype, head_dim, backends.Target.here())
 
 
+def precision(model: Llama) -> str:
+    return model.dtype.name + f" with {model.bits}-bit weights" * (model.bits is not None)
+
+
 def print_json(result: Any) -> None:
     """Strict JSON, which has no infinity: that becomes a string."""
     print(json.dumps(json.loads(json.dumps(result), parse_constant=str), indent=2))

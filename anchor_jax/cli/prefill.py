@@ -40,6 +40,7 @@ def run(args: argparse.Namespace) -> None:
                 "model": args.model,
                 "tokens": len(tokens),
                 "dtype": model.dtype.name,
+                "bits": model.bits,
                 "backend": backend,
                 "hardware": hardware.describe(),
                 "config": dataclasses.asdict(options.setting(args)),
@@ -58,7 +59,7 @@ def run(args: argparse.Namespace) -> None:
             }
         )
         return
-    print(f"{args.model}, {len(tokens):,} tokens, {model.dtype.name}")
+    print(f"{args.model}, {len(tokens):,} tokens, {options.precision(model)}")
     print(f"{options.as_flags(options.setting(args))}; {backend} backend; {hardware.describe()}\n")
     options.print_table(
         [["", "prefill", "compile", "next token"]]

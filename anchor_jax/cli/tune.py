@@ -8,6 +8,7 @@ import argparse
 import dataclasses
 import hashlib
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from anchor_jax.models import Llama, tuned
 from anchor_jax.models.checkpoint import Weights
 from anchor_jax.models.hub import Source
 from anchor_jax.models.llama import checked_dtype
-from anchor_jax.tuning import data, folder, loop, objective
+from anchor_jax.tuning import data, folder, loop, merge, objective, split
 from anchor_jax.tuning.data import Example
 from anchor_jax.tuning.settings import FULL, LORA, Settings
 
@@ -64,7 +65,7 @@ def run(args: argparse.Namespace) -> None:
     train = data.read(args.train, tokenizer, config, args.chat)
     held_out = [] if args.eval is None else data.read(args.eval, tokenizer, config, args.chat)
     identity = {
-        "model": str(source.folder.resolve()) if source.folder else source.name,
+        "model": folder.fingerprint(source),
         "config_overrides": args.config_overrides,
         "bits": args.bits,
         "dtype": checked_dtype(args.dtype).name,
@@ -76,28 +77,40 @@ def run(args: argparse.Namespace) -> None:
     with folder.claimed(args.out, identity):
         notes = folder.last_notes(args.out)
         if notes is None:
-            weights, frozen = loop.prepared(options.load_model(args), settings)
-            before = _evaluate(frozen._with_weights(weights), held_out, settings, "before tuning")
-            notes = {"steps": 0, "eval_loss_before": before}
+            weights, frozen = _load(args, settings)
+            # If memory runs out, that should be now, while the folder is still free for a retry.
+            longest = sorted(train, key=lambda example: example.length)[-settings.batch_size :]
+            loss = objective.loss(weights, frozen, data.stacked(longest, len(longest)))
+            loop.finite(float(loss), "before tuning")
+            before = _evaluate(merge(weights, frozen), held_out, settings, "before tuning")
+            notes = {"steps": settings.steps, "steps_done": 0, "eval_loss_before": before}
             with progress.stage(f"Writing {args.out}"):
                 folder.fill(args.out, identity, source, args.config_overrides, frozen, args.bits)
                 tuned.write(args.out / tuned.TUNED, weights, notes)
-        else:
-            progress.note(f"Resuming after step {notes['steps']} of {settings.steps}.")
+        elif notes["steps_done"] < settings.steps:
+            progress.note(f"Resuming after step {notes['steps_done']} of {settings.steps}.")
             args.model = args.out
-            weights, frozen = loop.prepared(options.load_model(args), settings)
-        start = notes["steps"]
+            with warnings.catch_warnings(action="ignore", category=tuned.UnfinishedWarning):
+                weights, frozen = _load(args, settings)
+        else:
+            progress.note(f"{args.out} has had all its steps already.")
+        start = notes["steps_done"]
         if start < settings.steps:
             notes = _tune(args, weights, frozen, train, held_out, settings, notes)
 
     if args.json:
-        about = {"out": str(args.out), "resumed_from": start, "seconds": clock.seconds}
+        about = {"out": str(args.out), "resumed_from": start, "timing": {"seconds": clock.seconds}}
         options.print_json(notes | about)
         return
     if held_out:
         print(f"Held-out loss: {notes['eval_loss_before']:.4f} -> {notes['eval_loss_after']:.4f}")
     print(f"Training loss, over the last steps: {notes['train_loss']:.4f}")
     print(f'Try it: anchor-jax generate --model {args.out}{" --raw" * (not args.chat)} "PROMPT"')
+
+
+def _load(args: argparse.Namespace, settings: Settings) -> tuple[Weights, Llama]:
+    model = options.load_model(args)
+    return split(model, full=settings.full, rank=settings.rank, seed=settings.seed)
 
 
 def _tune(
@@ -110,7 +123,7 @@ def _tune(
     notes: dict[str, Any],
 ) -> dict[str, Any]:
     """Takes the remaining steps, and returns the notes of the last checkpoint."""
-    start, average = notes["steps"], notes.get("train_loss")
+    start, average = notes["steps_done"], notes.get("train_loss")
     steps = loop.steps(weights, frozen, train, settings, start)
     try:
         with progress.bar(steps, "Tuning", initial=start, total=settings.steps) as bar:
@@ -121,16 +134,16 @@ def _tune(
                     continue
                 # A step sees the weights before its update, so these have not been tried yet.
                 loop.finite(float(objective.loss(weights, frozen, batch)), f"after step {done}")
-                latest = notes | {"steps": done, "train_loss": average}
+                latest = notes | {"steps_done": done, "train_loss": average}
                 if done == settings.steps:
-                    model = frozen._with_weights(weights)
+                    model = merge(weights, frozen)
                     latest["eval_loss_after"] = _evaluate(model, held_out, settings, "after tuning")
                 tuned.write(args.out / tuned.TUNED, weights, latest)
                 notes = latest
     except FloatingPointError as error:
         raise FloatingPointError(
-            f"{error}. {args.out} keeps the weights of step {notes['steps']}. Try a lower --lr or "
-            "a wider --dtype, with another --out"
+            f"{error}. {args.out} keeps the weights of step {notes['steps_done']}. Try a lower "
+            "--lr or a wider --dtype, with another --out"
         ) from error
     return notes
 

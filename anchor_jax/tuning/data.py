@@ -1,5 +1,6 @@
 """Prompts and completions: read, tokenized, and batched by length."""
 
+import datetime
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,6 +11,9 @@ import numpy as np
 from anchor_jax import files
 from anchor_jax.models import Tokenizer, prompts
 from anchor_jax.models.config import LlamaConfig
+
+# Some chat templates write the date, and a run must have the same tokens when it resumes.
+_TODAY = datetime.datetime(2025, 1, 1)
 
 
 class Example(NamedTuple):
@@ -45,16 +49,21 @@ def encode(tokenizer: Tokenizer, prompt: str, completion: str, *, chat: bool = F
     """The prompt has the tokens that it would have at generation."""
     if not completion:
         raise ValueError("the completion is empty")
-    rest = tokenizer.encode(completion, special_tokens=False)
+    alone = tokenizer.encode(completion, special_tokens=False)
     if chat:
-        first = tokenizer.encode_chat([{"role": "user", "content": prompt}])
-        return Example(first, [*rest, tokenizer._end_of_turn()])
-    first, whole = tokenizer.encode(prompt), tokenizer.encode(prompt + completion)
+        first = tokenizer._encode_chat([{"role": "user", "content": prompt}], _TODAY)
+        return Example(first, [*alone, tokenizer._end_of_turn()])
+    first = tokenizer.encode(prompt)
     if not first:
         raise ValueError("the prompt is empty, so nothing predicts the completion's first token")
-    # Alone, a completion may gain a leading space. Together, a token may straddle the two.
-    is_clean_cut = whole[: len(first)] == first and len(whole) > len(first)
-    return Example(first, whole[len(first) :] if is_clean_cut else rest)
+    # Alone, a completion may gain a leading space. After the prompt, a token may straddle the two.
+    for before in (prompt, "\n"):
+        start, whole = (
+            tokenizer.encode(text, special_tokens=False) for text in (before, before + completion)
+        )
+        if start and whole[: len(start)] == start and len(whole) > len(start):
+            return Example(first, whole[len(start) :])
+    return Example(first, alone)
 
 
 def bucket(length: int) -> int:

@@ -1,6 +1,7 @@
 """A run's folder: whose it is, and the files that make it a model."""
 
 import contextlib
+import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ from anchor_jax.models import Llama, tuned
 from anchor_jax.models.hub import Source
 
 _RUN, _LOCK = "run.json", ".lock"
+_SAMPLE = 2**16  # Bytes.
 _COPIED = (
     *("tokenizer.json", "tokenizer_config.json"),
     *("chat_template.jinja", "generation_config.json"),
@@ -33,6 +35,20 @@ def claimed(folder: Path, run: Mapping[str, Any]) -> Iterator[None]:
         yield
 
 
+def fingerprint(source: Source) -> str:
+    """A hub name, or a digest of samples from all along a folder's weights."""
+    if source.folder is None:
+        return source.name
+    digest = hashlib.sha256()
+    for path in sorted(source.folder.glob("*.safetensors")):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for start in range(0, size, max(size // 256, _SAMPLE)):
+                file.seek(start)
+                digest.update(file.read(_SAMPLE))
+    return f"weights ({digest.hexdigest()[:12]})"
+
+
 def last_notes(folder: Path) -> dict[str, Any] | None:
     """Those of the last checkpoint, if there is one."""
     return tuned.notes(folder / tuned.TUNED) if (folder / tuned.TUNED).exists() else None
@@ -51,11 +67,9 @@ def fill(
     for name in _COPIED:
         if path := source.find(name):
             files.write_atomically(folder / name, path.read_bytes())
-    config = source.json("config.json")
-    config[tuned.OVERRIDES] = {**config.get(tuned.OVERRIDES, {}), **(overrides or {})}
-    _write_json(folder / "config.json", config)
+    _write_json(folder / "config.json", tuned.config_for(source, bits, overrides))
     weights = {name: x for name, x in frozen._weights().items() if x is not None}
-    tuned.write(folder / tuned.FROZEN, weights, {"bits": bits})
+    tuned.write(folder / tuned.FROZEN, weights, {})
 
 
 def _check_owner(folder: Path, run: Mapping[str, Any]) -> None:
@@ -66,11 +80,7 @@ def _check_owner(folder: Path, run: Mapping[str, Any]) -> None:
             raise ValueError(f"{folder} is not empty, and holds no run; choose another --out")
         return
     record = Source.of(folder).json(_RUN)
-    if record.get("format") != tuned.VERSION:
-        raise ValueError(
-            f"{folder / _RUN} has format version {record.get('format')}, and this anchor-jax "
-            f"reads version {tuned.VERSION}"
-        )
+    tuned.check_version(folder / _RUN, record.get("format"))
     theirs = record.get("run", {})
     differences = [
         f"{name} {theirs.get(name)}, not {ours}"

@@ -8,7 +8,7 @@ import jax
 
 from anchor_jax.models import Llama
 from anchor_jax.models.checkpoint import Weights
-from anchor_jax.tuning import data, objective
+from anchor_jax.tuning import data, objective, parts
 from anchor_jax.tuning.data import Batch, Example
 from anchor_jax.tuning.quzo import make_step
 from anchor_jax.tuning.settings import Settings
@@ -19,13 +19,6 @@ class Progress(NamedTuple):
     loss: float  # Of this step's batch, before its update.
     batch: Batch
     tuned: Weights  # The next step consumes these.
-
-
-def prepared(model: Llama, settings: Settings) -> tuple[Weights, Llama]:
-    """The weights to tune, with new adapters if need be, and the frozen rest."""
-    if not settings.full:
-        model = objective.with_adapters(model, settings.rank, _keys(settings)[0])
-    return objective.split(model, settings.full)
 
 
 def steps(
@@ -40,7 +33,7 @@ def steps(
     )
     batches = data.shuffled(examples, settings.batch_size, settings.seed, start)
     for number, batch in zip(range(start, settings.steps), batches, strict=False):
-        key = jax.random.fold_in(_keys(settings)[1], number)
+        key = jax.random.fold_in(parts.streams(settings.seed)[1], number)
         tuned, loss = step(tuned, key, settings.learning_rate(number), frozen, batch)
         yield Progress(number + 1, finite(float(loss), f"in step {number + 1}"), batch, tuned)
 
@@ -49,7 +42,3 @@ def finite(loss: float, when: str) -> float:
     if not math.isfinite(loss):
         raise FloatingPointError(f"the loss is {loss} {when}")
     return loss
-
-
-def _keys(settings: Settings) -> jax.Array:
-    return jax.random.split(jax.random.key(settings.seed, impl="threefry2x32"))

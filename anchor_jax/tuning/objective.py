@@ -1,4 +1,4 @@
-"""What a language model's tuning changes, and the loss that it lowers."""
+"""The loss over completions."""
 
 from collections.abc import Sequence
 
@@ -8,37 +8,18 @@ import numpy as np
 from jax import lax
 
 from anchor_jax import progress
-from anchor_jax.models import Llama, checkpoint
+from anchor_jax.models import Llama
 from anchor_jax.models.checkpoint import Weights
 from anchor_jax.models.forward import forward
 from anchor_jax.pallas_kernels.blocks import BLOCK, pad_to
 from anchor_jax.tuning import data
 from anchor_jax.tuning.data import Batch, Example
-
-
-def with_adapters(model: Llama, rank: int, key: jax.Array) -> Llama:
-    """New adapters change nothing until they are tuned. Those that it has are kept."""
-    have, new, modules = model._weights(), {}, checkpoint.PROJECTIONS
-    for module, own_key in zip(modules, jax.random.split(key, len(modules)), strict=True):
-        (down, a), (up, b) = checkpoint.abstract_adapter(model.config, module, rank).items()
-        if down not in have:
-            new[down] = jax.random.normal(own_key, a.shape, a.dtype)
-            new[up] = jnp.zeros(b.shape, b.dtype)
-        elif have[down].shape != a.shape:
-            raise ValueError(f"the model has adapters of rank {have[down].shape[1]}, not {rank}")
-    return model._with_weights(new)
-
-
-def split(model: Llama, full: bool) -> tuple[Weights, Llama]:
-    """The weights to tune, and the model with holes for them, so that a step can consume them."""
-    weights = model._weights()
-    names = checkpoint.QUANTIZED if full else [name for name in weights if ".lora_" in name]
-    return {name: weights[name] for name in names}, model._with_weights(dict.fromkeys(names))
+from anchor_jax.tuning.parts import merge
 
 
 def loss(tuned: Weights, frozen: Llama, batch: Batch) -> jax.Array:
     """The mean over the completions' tokens."""
-    return completion_losses(frozen._with_weights(tuned), batch).sum() / (batch.targets >= 0).sum()
+    return completion_losses(merge(tuned, frozen), batch).sum() / (batch.targets >= 0).sum()
 
 
 @jax.jit

@@ -38,6 +38,7 @@ def make_step(
     Every leaf of `weights` is tuned, and is a float32 array or `Quantized`; pass what is frozen in
     `args`. The step consumes `weights`, and needs a new key each time. `value` is the mean of the
     losses that it saw. If one is not finite, neither is `value`, and that query changes nothing.
+    The loss gets a perturbed copy of each float leaf, so keep those small, as adapters are.
 
     Args:
         loss: Returns a scalar. A `Quantized` leaf makes its perturbation when it is widened.

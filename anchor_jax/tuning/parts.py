@@ -1,0 +1,57 @@
+"""Which weights of a Llama are tuned, and which are frozen."""
+
+import jax
+import jax.numpy as jnp
+
+from anchor_jax.models import Llama, checkpoint
+from anchor_jax.models.checkpoint import Weights
+from anchor_jax.models.prompts import check_count
+
+
+def split(
+    model: Llama, *, full: bool = False, rank: int = 8, seed: int = 0
+) -> tuple[Weights, Llama]:
+    """The weights to tune, by name, and the frozen rest, which is only for `merge`.
+
+        weights, frozen = split(model)
+        logits = merge(weights, frozen)(tokens)
+
+    Nothing is copied, so a step on weights that `model` already had consumes `model`.
+
+    Args:
+        full: Tune the integers of a quantized model, and not adapters.
+        rank: Of the adapters. A model that has adapters keeps them; new ones change nothing yet.
+        seed: Of new adapters.
+    """
+    weights, names = model._weights(), list(checkpoint.QUANTIZED)
+    if not full:
+        adapters = _adapters(model, rank, seed)
+        weights, names = weights | adapters, list(adapters)
+    elif model.bits is None:
+        raise ValueError("full=True tunes integers, so load the model with bits=4 or bits=8")
+    return {name: weights[name] for name in names}, model._with_weights(dict.fromkeys(names))
+
+
+def merge(weights: Weights, frozen: Llama) -> Llama:
+    """The model that `split`'s two parts make. It works under `jit`, and copies nothing."""
+    return frozen._with_weights(weights)
+
+
+def streams(seed: int) -> jax.Array:
+    """The keys of a run's adapters and of its steps."""
+    return jax.random.split(jax.random.key(seed, impl="threefry2x32"))
+
+
+def _adapters(model: Llama, rank: int, seed: int) -> Weights:
+    check_count("rank", rank)
+    have, modules, adapters = model._weights(), checkpoint.PROJECTIONS, {}
+    for module, key in zip(modules, jax.random.split(streams(seed)[0], len(modules)), strict=True):
+        (down, a), (up, b) = checkpoint.abstract_adapter(model.config, module, rank).items()
+        if down not in have:
+            adapters[down] = jax.random.normal(key, a.shape, a.dtype)
+            adapters[up] = jnp.zeros(b.shape, b.dtype)
+        elif have[down].shape == a.shape:
+            adapters |= {down: have[down], up: have[up]}
+        else:
+            raise ValueError(f"the model has adapters of rank {have[down].shape[1]}, not {rank}")
+    return adapters
