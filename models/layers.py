@@ -15,6 +15,8 @@ from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.quantized import Quantized
 from anchor_jax.online_softmax import precision_for
 
+_MLP_ROWS = 4096
+
 
 def project(x: jax.Array, weight: jax.Array, dtype: Any = None) -> jax.Array:
     return jnp.einsum(
@@ -34,10 +36,15 @@ class Linear(nnx.Module):
         self.weight = nnx.data(weight if isinstance(weight, Quantized) else nnx.Param(weight))
         self.bias, self.lora_a, self.lora_b = map(optional, ("bias", "lora_a", "lora_b"))
 
+    @property
+    def has_small_terms(self) -> bool:
+        """They join the sum before it is rounded to 16 bits, or they would be lost."""
+        is_offset = isinstance(self.weight, Quantized) and self.weight._offset is not None
+        return is_offset or self.lora_a is not None
+
     def __call__(self, x: jax.Array, sum_over: str | None = None) -> jax.Array:
         terms = self.weight._terms() if isinstance(self.weight, Quantized) else [self.weight[...]]
-        # Small terms join the sum before it is rounded to 16 bits, or they would be lost.
-        wide = jnp.float32 if len(terms) > 1 or self.lora_a is not None else None
+        wide = jnp.float32 if self.has_small_terms else None
         parts = [project(x, term.astype(x.dtype), wide) for term in terms]
         if self.lora_a is not None:
             low = project(x.astype(jnp.float32), self.lora_a[...])
@@ -95,6 +102,13 @@ class Layers(nnx.Module):
         out, extra = attend(rotary.rotate(query, *rotation), rotary.rotate(key, *rotation), value)
         x += self.o_proj(out.reshape(*x.shape[:2], -1), axis)
 
-        normed = self.post_attention_layernorm(x)
-        gated = jax.nn.silu(self.gate_proj(normed)) * self.up_proj(normed)
-        return x + self.down_proj(gated, axis), extra
+        def mlp(x: jax.Array) -> jax.Array:
+            normed = self.post_attention_layernorm(x)
+            gated = jax.nn.silu(self.gate_proj(normed)) * self.up_proj(normed)
+            return x + self.down_proj(gated, axis)
+
+        rows = jax.lax.collapse(x, 0, 2)
+        if self.up_proj.has_small_terms and len(rows) > _MLP_ROWS:
+            # For a long prompt, its float32 sums would be the largest arrays of the pass.
+            return jax.lax.map(mlp, rows, batch_size=_MLP_ROWS).reshape(x.shape), extra
+        return mlp(x), extra

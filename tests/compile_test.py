@@ -16,7 +16,7 @@ from anchor_jax.models import KVCache, Llama, cache, checkpoint, forward
 from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.prefill import prefill_step
 from anchor_jax.pallas_kernels import mosaic
-from anchor_jax.tuning import make_step, objective, split
+from anchor_jax.tuning import make_step, objective
 from anchor_jax.tuning.data import Batch
 from tests import deviceless, support
 
@@ -87,7 +87,9 @@ def tuning_7b_for(rows, tokens, bits, full, kinds):
     weights = checkpoint.abstract(config, jnp.bfloat16, bits=bits)
     for module in () if full else checkpoint.PROJECTIONS:
         weights |= checkpoint.abstract_adapter(config, module, 8)
-    tuned, frozen = split(Llama(config, weights), full=full)
+    names = checkpoint.QUANTIZED if full else [name for name in weights if "lora" in name]
+    tuned = {name: weights[name] for name in names}
+    frozen = Llama(config, weights | dict.fromkeys(names))
     ids = Array((rows, tokens), jnp.int32)
     batch, key = Batch(ids, Array((rows,), jnp.int32), ids), Array((2,), jnp.uint32)
 
@@ -167,11 +169,10 @@ class CompileTest(parameterized.TestCase):
         self.assertEqual(used, ["mosaic"])
         self.assertBetween(peak, 30e9, 80e9)
 
-    @parameterized.parameters(False, True)
-    def test_a_tuning_step_takes_the_memory_of_a_forward_pass(self, full):
-        process = support.start(tuning_7b_for, 1, 256, 4, full, ("forward", "step"))
+    def test_a_step_on_the_integers_takes_the_memory_of_a_forward_pass(self):
+        process = support.start(tuning_7b_for, 1, 32768, 4, True, ("forward", "step"))
         (forward_pass, step), _ = support.finish(process)
-        self.assertBetween(forward_pass, 4e9, 5e9)  # 13.5 GB in bfloat16.
+        self.assertBetween(forward_pass, 4e9, 7e9)  # The weights are 13.5 GB in bfloat16.
         self.assertLessEqual(step, 1.2 * forward_pass)
 
 

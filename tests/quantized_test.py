@@ -7,6 +7,7 @@ import safetensors.numpy
 from absl.testing import absltest, parameterized
 
 from anchor_jax.models import Llama, Quantized, generate
+from anchor_jax.tuning import merge, split
 from tests import support
 
 
@@ -55,6 +56,11 @@ class ModelTest(parameterized.TestCase):
             quantized.prefill(tokens)[0], plain.prefill(tokens)[0], atol=1e-4
         )
         self.assertEqual(*(generate(x, tokens, max_new_tokens=6) for x in (quantized, plain)))
+
+    def test_an_adapted_mlp_takes_its_rows_in_pieces_with_the_same_result(self):
+        model = Llama.from_pretrained(support.tiny_folder(), attention=None, bits=4)
+        tokens = support.random_tokens(41, 101)
+        np.testing.assert_allclose(merge(*split(model))(tokens), model(tokens), atol=1e-4)
 
     def test_the_integers_do_not_depend_on_the_dtype(self):
         wide, narrow = (
