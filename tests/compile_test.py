@@ -91,7 +91,10 @@ def tuning_7b_for(rows, tokens, bits, full, kinds):
     tuned = {name: weights[name] for name in names}
     frozen = Llama(config, weights | dict.fromkeys(names))
     ids = Array((rows, tokens), jnp.int32)
-    batch, key = Batch(ids, Array((rows,), jnp.int32), ids), Array((2,), jnp.uint32)
+    batch, key = (
+        Batch(ids, Array((rows,), jnp.int32), ids, Array((rows, 0), jnp.int32)),
+        Array((2,), jnp.uint32),
+    )
 
     def descend(tuned, frozen, batch):
         slopes = jax.grad(objective.loss)(tuned, frozen.with_attention(None), batch)

@@ -48,19 +48,25 @@ class DataTest(absltest.TestCase):
         spaced = tokenizers.Tokenizer(tokenizers.models.BPE(pieces, [("a", "c")]))
         spaced.normalizer = tokenizers.normalizers.Prepend("▁")  # As Llama 2 does.
         tokenizer = Tokenizer(spaced.to_str(), None, {})
-        self.assertEqual(data.encode(tokenizer, "a", "b"), ([0, 1], [2]))
-        self.assertEqual(data.encode(tokenizer, "a", "c"), ([0, 1], [3]))
+        self.assertEqual(data.encode(tokenizer, "a", "b"), Example([0, 1], [2]))
+        self.assertEqual(data.encode(tokenizer, "a", "c"), Example([0, 1], [3]))
 
     def test_a_chat_ends_its_turn_and_text_stays_text(self):
         tokenizer = Tokenizer.from_pretrained(support.tiny_folder())
-        prompt, completion = data.encode(tokenizer, "Hi", "<|end|>", chat=True)
+        prompt, completion, _ = data.encode(tokenizer, "Hi", "<|end|>", chat=True)
         self.assertEqual(prompt, tokenizer.encode_prompt("Hi"))
         self.assertEqual((len(completion), completion[-1]), (8, 257))
+
+    def test_choices_are_tokens_with_or_without_a_chat(self):
+        tokenizer = Tokenizer.from_pretrained(support.tiny_folder())
+        for chat in (False, True):
+            _, completion, choices = data.encode(tokenizer, "Hi", "b", ["a", "b"], chat=chat)
+            self.assertEqual([*map(tokenizer.decode, (completion, choices))], ["b", "ab"])
 
     def test_a_chat_does_not_depend_on_the_day(self):
         definition = (Path(support.tiny_folder()) / "tokenizer.json").read_text("utf-8")
         tokenizer = Tokenizer(definition, "{{ strftime_now('%F') }}", {"eos_token": "<|end|>"})
-        prompt, _ = data.encode(tokenizer, "Hi", "Hello", chat=True)
+        prompt, *_ = data.encode(tokenizer, "Hi", "Hello", chat=True)
         self.assertEqual(tokenizer.decode(prompt), "2025-01-01")
 
 
@@ -75,6 +81,18 @@ class LossTest(absltest.TestCase):
         found = objective.completion_losses(self.model, data.stacked(examples, 3))
         np.testing.assert_allclose(found, [*wanted, 0], rtol=1e-5)
         self.assertAlmostEqual(objective.mean_loss(self.model, examples, 8), sum(wanted) / 22, 4)
+
+    def test_a_completion_with_choices_competes_with_those_alone(self):
+        free, prompt = example(19, 2, seed=1), example(20, 1).prompt
+        examples = [Example(prompt, [7], (5, 7)), free, Example(prompt, [5], (9, 5, 7))]
+        logits = self.model([prompt])[0, -1]
+        wanted = [
+            -jax.nn.log_softmax(logits[np.array([5, 7])])[1],
+            from_all_logits(self.model, free),
+            -jax.nn.log_softmax(logits[np.array([9, 5, 7])])[1],
+        ]
+        found = objective.completion_losses(self.model, data.stacked(examples, 3))
+        np.testing.assert_allclose(found, wanted, rtol=1e-4)
 
     def test_an_adapter_adds_its_product_to_the_weight(self):
         adapted = merge(*split(self.model, rank=3))

@@ -148,6 +148,10 @@ class TuneTest(parameterized.TestCase):
         ('{"prompt": "a"}', "line 2 needs a string 'completion'"),
         ('{"prompt": "a", "completion": ""}', "line 2: the completion is empty"),
         ('{"prompt": "", "completion": "a"}', "line 2: the prompt is empty"),
+        ('{"prompt": "a", "completion": "a", "choices": "ab"}', "line 2: choices must be a list"),
+        ('{"prompt": "a", "completion": "a", "choices": ["b", "c"]}', "'a' is not among"),
+        ('{"prompt": "a", "completion": "a", "choices": ["a", "bc"]}', "one token, and 'bc' is 2"),
+        ('{"prompt": "a", "completion": "a", "choices": ["a", "a"]}', "two or more different"),
         (json.dumps({"prompt": "a" * 5000, "completion": "a"}), "line 2: 5,000 tokens are more"),
     )
     def test_a_bad_record_is_named_before_anything_is_written(self, line, message):

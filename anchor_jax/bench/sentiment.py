@@ -24,13 +24,14 @@ from anchor_jax.tuning.settings import LORA, Settings
 _LABELS = {"0": " terrible", "1": " great"}
 
 
-def records(path: str) -> list[dict[str, str]]:
+def records(path: str) -> list[dict[str, Any]]:
     found = []
     for number, line in enumerate(files.read_text(path).rstrip().split("\n"), 1):
         sentence, tab, label = line.rpartition("\t")
         if not tab or label not in _LABELS:
             raise ValueError(f"{path}, line {number} must end in a tab and then 0 or 1")
-        found.append({"prompt": f"{sentence} It was", "completion": _LABELS[label]})
+        record = {"prompt": f"{sentence} It was", "completion": _LABELS[label]}
+        found.append(record | {"choices": [*_LABELS.values()]})
     return found
 
 
@@ -101,7 +102,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     clock, tokenizer = progress.Stopwatch(), Tokenizer.from_pretrained(args.model)
 
     def examples(path: str) -> list[Example]:
-        return [data.encode(tokenizer, x["prompt"], x["completion"]) for x in records(path)]
+        return [data.encode(tokenizer, **x) for x in records(path)]
 
     test, model = examples(args.test), Llama.from_pretrained(args.model, None, None, bits=args.bits)
     if args.tune:

@@ -40,7 +40,7 @@ def _loss(model: Llama, batch: Batch, held: Stripes | None) -> tuple[jax.Array, 
         return layer(x, rotation, functools.partial(attend, stripes), None)
 
     x, stripes = jax.lax.scan(one_layer, model.embed_tokens[batch.tokens], (model.layers, held))
-    return objective.losses_of(model, x, batch.targets).sum() / _COMPLETION, stripes
+    return objective.losses_of(model, x, batch).sum() / _COMPLETION, stripes
 
 
 def slopes(model: Llama, tokens: list[int], directions: int) -> Iterator[dict[str, float]]:

@@ -1,7 +1,7 @@
 """Fine-tune a quantized model from forward passes alone (QuZO).
 
-Each line of a data file is {"prompt": "...", "completion": "..."}. The same command resumes an
-interrupted run, and `--model DIR` loads the result.
+Each line of a data file is {"prompt": "...", "completion": "..."}, with a list of "choices" if the
+task is to pick one. The same command resumes an interrupted run, and `--model DIR` loads it.
 """
 
 import argparse

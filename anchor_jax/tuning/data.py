@@ -19,6 +19,7 @@ _TODAY = datetime.datetime(2025, 1, 1)
 class Example(NamedTuple):
     prompt: list[int]
     completion: list[int]
+    choices: tuple[int, ...] = ()  # If any, the completion is one token, and competes with these.
 
     @property
     def length(self) -> int:
@@ -30,22 +31,46 @@ class Batch(NamedTuple):
     tokens: Any  # [B, T]
     counts: Any  # [B]
     targets: Any  # [B, T]: the next token where that is in the completion, and otherwise -1.
+    choices: Any  # [B, C], padded with -1. A row with none takes the whole vocabulary.
 
 
 def read(path: str | Path, tokenizer: Tokenizer, config: LlamaConfig, chat: bool) -> list[Example]:
     examples = []
     for place, record in files.read_records(path):
-        texts = [files.string_field(place, record, name) for name in Example._fields]
+        texts = [files.string_field(place, record, name) for name in ("prompt", "completion")]
         try:
-            examples.append(encode(tokenizer, *texts, chat=chat))
-            prompts.check_fits(config, examples[-1].length)
-            prompts.aligned(config, [examples[-1].prompt + examples[-1].completion], None)
+            example = encode(tokenizer, texts[0], texts[1], record.get("choices"), chat=chat)
+            prompts.check_fits(config, example.length)
+            prompts.aligned(
+                config, [[*example.prompt, *example.completion, *example.choices]], None
+            )
         except ValueError as error:
             raise ValueError(f"{place}: {error}") from error
+        examples.append(example)
     return examples
 
 
-def encode(tokenizer: Tokenizer, prompt: str, completion: str, *, chat: bool = False) -> Example:
+def encode(
+    tokenizer: Tokenizer, prompt: str, completion: str, choices: Any = None, *, chat: bool = False
+) -> Example:
+    if choices is None:
+        return _pair(tokenizer, prompt, completion, chat)
+    if not (isinstance(choices, list) and all(isinstance(x, str) and x for x in choices)):
+        raise ValueError(f"choices must be a list of strings, none empty, got {choices!r}")
+    if completion not in choices:
+        raise ValueError(f"the completion {completion!r} is not among the choices {choices}")
+    tokens = {}
+    for choice in choices:
+        first, rest, _ = _pair(tokenizer, prompt, choice, chat)
+        if (count := len(rest) - chat) != 1:  # A chat's last token ends the turn.
+            raise ValueError(f"each choice must be one token, and {choice!r} is {count}")
+        tokens[choice] = rest[0]
+    if len(set(tokens.values())) < max(len(choices), 2):
+        raise ValueError(f"choices must be two or more different tokens, got {choices}")
+    return Example(first, [tokens[completion]], tuple(tokens.values()))
+
+
+def _pair(tokenizer: Tokenizer, prompt: str, completion: str, chat: bool) -> Example:
     """The prompt has the tokens that it would have at generation."""
     if not completion:
         raise ValueError("the completion is empty")
@@ -78,11 +103,13 @@ def stacked(examples: Sequence[Example], rows: int) -> Batch:
     """Spare rows hold one token and no target."""
     tokens = np.zeros((rows, bucket(max(x.length for x in examples))), np.int32)
     counts, targets = np.ones(rows, np.int32), np.full_like(tokens, -1)
+    choices = np.full((rows, max(len(x.choices) for x in examples)), -1, np.int32)
     for row, example in enumerate(examples):
+        choices[row, : len(example.choices)] = example.choices
         counts[row] = example.length
         tokens[row, : example.length] = (example.prompt + example.completion)[:-1]
         targets[row, len(example.prompt) - 1 : example.length] = example.completion
-    return Batch(tokens, counts, targets)
+    return Batch(tokens, counts, targets, choices)
 
 
 def by_length(examples: Sequence[Example], size: int) -> list[list[int]]:

@@ -27,11 +27,12 @@ def completion_losses(model: Llama, batch: Batch) -> jax.Array:
     """Each row's negative log-likelihood [B], in nats."""
     if model.attention is not None and batch.tokens.shape[1] <= model.attention.step * BLOCK:
         model = model.with_attention(None)  # One group has no candidates, and the op pads to one.
-    return losses_of(model, forward(model, batch.tokens, batch.counts).hidden, batch.targets)
+    return losses_of(model, forward(model, batch.tokens, batch.counts).hidden, batch)
 
 
-def losses_of(model: Llama, hidden: jax.Array, targets: jax.Array) -> jax.Array:
+def losses_of(model: Llama, hidden: jax.Array, batch: Batch) -> jax.Array:
     """Logits are made a few rows at a time, and only where there are targets."""
+    targets = batch.targets
     size = min(max(targets.size // 16, 8), 256)
     hidden = lax.collapse(hidden, 0, 2)
     wanted = pad_to(targets.ravel() + 1, 0, -(-targets.size // size) * size) - 1
@@ -40,7 +41,14 @@ def losses_of(model: Llama, hidden: jax.Array, targets: jax.Array) -> jax.Array:
     def losses(rows: jax.Array) -> jax.Array:
         logits = model._logits(hidden[rows])
         chosen = logits[jnp.arange(size), wanted[rows]]
-        return jnp.where(wanted[rows] >= 0, jax.nn.logsumexp(logits, -1) - chosen, 0)
+        total = jax.nn.logsumexp(logits, -1)
+        if batch.choices.size:
+            choices = jnp.asarray(batch.choices)[rows // targets.shape[1]]
+            offered = jnp.take_along_axis(logits, choices, 1)
+            is_free = choices[:, :1] < 0
+            among = jax.nn.logsumexp(offered, -1, where=(choices >= 0) | is_free)
+            total = jnp.where(is_free[:, 0], total, among)
+        return jnp.where(wanted[rows] >= 0, total - chosen, 0)
 
     @jax.checkpoint
     def chunk(rows: jax.Array) -> jax.Array:
