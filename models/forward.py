@@ -17,7 +17,7 @@ from anchor_jax.models.cache import KVCache
 if TYPE_CHECKING:
     from anchor_jax.models.llama import Llama
 
-# Replaces a layer's attention, for evaluation. From the rotated query and key, the value and the
+# Replaces a layer's attention. From the rotated query and key, the value and the
 # limit, it returns the output and any records, which have the heads as their axis 1.
 type Hook = Callable[[jax.Array, jax.Array, jax.Array, Any], tuple[jax.Array, Any]]
 
@@ -37,11 +37,13 @@ def forward(
     continues: bool = False,
     hook: Hook | None = None,
     limit: jax.Array | None = None,
+    earlier: Any = None,
 ) -> Pass:
     """Runs the first `counts` [B] of `tokens` [B, T], and appends them to `cache` if there is one.
 
     Only if `continues` do they attend to what the cache held before. A `limit` stands in for the
-    model's theta or budget.
+    model's theta or budget. With the records of an `earlier` pass, the hook gets its layer's in
+    place of the limit.
     """
     axis = parallel.axis_of(model.mesh)
     cache_specs = None if cache is None else caches.specs(axis)
@@ -50,9 +52,9 @@ def forward(
     return parallel.on_shards(
         functools.partial(_on_one_device, continues=continues, hook=hook, axis=axis),
         model.mesh,
-        (parallel.model_specs(model, axis), whole, whole, cache_specs, whole),
+        (parallel.model_specs(model, axis), whole, whole, cache_specs, whole, by_head),
         Pass(whole, cache_specs, by_head),
-    )(model, tokens, counts, cache, limit)
+    )(model, tokens, counts, cache, limit, earlier)
 
 
 def _on_one_device(
@@ -61,6 +63,7 @@ def _on_one_device(
     counts: jax.Array,
     cache: KVCache | None,
     limit: jax.Array | None,
+    earlier: Any,
     *,
     continues: bool,
     hook: Hook | None,
@@ -74,7 +77,7 @@ def _on_one_device(
     rotation = model.config.rope.tables(positions)
 
     def one_layer(carry: tuple[jax.Array, Any], scanned: Any) -> tuple[Any, Any]:
-        (x, stores), (index, layer) = carry, scanned
+        (x, stores), (index, layer, recorded) = carry, scanned
 
         def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> tuple[jax.Array, Any]:
             updated = None
@@ -88,7 +91,7 @@ def _on_one_device(
                 if continues:
                     key, value = (store[index] for store in updated)
             if hook is not None:
-                out, records = hook(query, key, value, limit)
+                out, records = hook(query, key, value, limit if earlier is None else recorded)
             elif model.attention is None:
                 out = dense_attention(query, key, value, offset, stop, model.implementation)
                 records = jnp.ones((batch_size, query.shape[2]), jnp.float32)
@@ -114,6 +117,6 @@ def _on_one_device(
     (x, stores), records = lax.scan(
         one_layer,
         (x, stores),
-        (jnp.arange(model.config.num_hidden_layers), model.layers),
+        (jnp.arange(model.config.num_hidden_layers), model.layers, earlier),
     )
     return Pass(x, None if cache is None else KVCache(stores[0], stores[1], stop), records)

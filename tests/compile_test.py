@@ -108,9 +108,10 @@ def tuning_7b_for(rows, tokens, bits, full, kinds):
         with mock.patch.object(forward, "lax", types.SimpleNamespace(scan=scan)):
             return descend(*arguments)
 
+    step = make_step(objective.holding_loss, hold=True)
     programs = {
         "forward": (objective.loss, tuned, frozen, batch),
-        "step": (make_step(objective.loss), tuned, key, Array((), jnp.float32), frozen, batch),
+        "step": (step, tuned, key, Array((), jnp.float32), frozen, batch),
         "first order": (jax.jit(descend, donate_argnums=0), tuned, frozen, batch),
         "recomputed": (jax.jit(recompute, donate_argnums=0), tuned, frozen, batch),
     }

@@ -107,6 +107,14 @@ class LossTest(absltest.TestCase):
             places=3,
         )
 
+    def test_held_stripes_are_the_ones_used(self):
+        tuned, frozen = split(self.model.with_attention(AnchorConfig(theta=3.0)))
+        batch = data.stacked([example(1000, 16)], 1)
+        loss = jax.jit(lambda held: objective.holding_loss(tuned, held, frozen, batch))
+        own, words = loss(None)
+        self.assertAlmostEqual(float(loss(words)[0]), float(own), places=5)
+        self.assertGreater(abs(loss(0 * words)[0] - own), 1e-3)
+
     def test_a_step_runs_at_8k_tokens_through_sparse_attention(self):
         sparse, long = self.model.with_attention(AnchorConfig(theta=3.0)), example(8177, 16)
         tuned, frozen = split(sparse)

@@ -111,6 +111,16 @@ class StepTest(parameterized.TestCase):
         self.assertGreater(np.abs(wanted).max(), 1e-3)
         np.testing.assert_allclose(out.astype(np.float32), wanted, atol=3e-5)
 
+    def test_what_the_first_evaluation_chose_is_held_for_the_second(self):
+        def loss(weight, held):
+            choice = weight > 0 if held is None else held
+            return 3 * weight + choice, choice
+
+        held, _ = make_step(loss, hold=True)(0.0, KEYS[1], 1.0)
+        smooth, _ = make_step(lambda weight: 3 * weight)(0.0, KEYS[1], 1.0)
+        self.assertNotEqual(smooth, 0)
+        self.assertAlmostEqual(float(held), float(smooth), places=3)
+
     def test_clip_bounds_the_slope(self):
         free, clipped = (
             make_step(lambda w: 100 * w, clip=clip, perturbation_bits=None)(0.0, KEYS[1], 1.0)[0]

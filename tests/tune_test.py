@@ -21,7 +21,7 @@ RECORDS = [{"prompt": f"é {n} is", "completion": "aa"} for n in range(10)]
 LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
 FLAGS = {
     "lora": ("--steps", 200, "--batch-size", 4),
-    "full": ("--steps", 60, "--batch-size", 4, "--full", "--bits", 8, "--lr", 2e-4),
+    "full": ("--steps", 200, "--batch-size", 4, "--full", "--bits", 8, "--lr", 1e-4),
 }
 HOME = tempfile.TemporaryDirectory()
 TRAIN = Path(HOME.name) / "train.jsonl"

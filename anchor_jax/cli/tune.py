@@ -38,6 +38,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     tuning = parser.add_argument_group("tuning")
     what = tuning.add_mutually_exclusive_group()
     what.add_argument("--full", action="store_true", help="tune the integers, and not adapters")
+    tuning.add_argument(
+        "--free-stripes",
+        action="store_true",
+        help="select stripes anew in a pair's second pass: more noise, less memory",
+    )
     for group, name, kind, meaning in (
         (what, "rank", count, "of the adapters"),
         (tuning, "steps", count, "in all"),

@@ -25,7 +25,8 @@ def steps(
     tuned: Weights, frozen: Llama, examples: Sequence[Example], settings: Settings, start: int = 0
 ) -> Iterator[Progress]:
     step = make_step(
-        objective.loss,
+        objective.loss if settings.free_stripes else objective.holding_loss,
+        hold=not settings.free_stripes,
         eps=settings.eps,
         queries=settings.queries,
         perturbation_bits=settings.perturbation_bits,

@@ -1,13 +1,15 @@
 """The loss over completions."""
 
+import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from anchor_jax import progress
+from anchor_jax import AnchorConfig, anchor_attention, progress, select_stripes
 from anchor_jax.models import Llama
 from anchor_jax.models.checkpoint import Weights
 from anchor_jax.models.forward import forward
@@ -22,15 +24,39 @@ def loss(tuned: Weights, frozen: Llama, batch: Batch) -> jax.Array:
     return completion_losses(merge(tuned, frozen), batch).sum() / (batch.targets >= 0).sum()
 
 
+def holding_loss(
+    tuned: Weights, held: jax.Array | None, frozen: Llama, batch: Batch
+) -> tuple[jax.Array, jax.Array | None]:
+    """`loss` on the `held` stripes, or on its own if None; and the bits of those that it used."""
+    model = merge(tuned, frozen)
+    if (config := _sparsity(model, batch)) is None:
+        return loss(tuned, frozen, batch), None
+    shared: Any = {"key_value_seq_lengths": batch.counts, "implementation": model.implementation}
+
+    def attend(query: jax.Array, key: jax.Array, value: jax.Array, words: Any) -> Any:
+        stripes = select_stripes(query, key, config=config, **shared)
+        if words is not None:  # Then the selection is dead code, and is not compiled.
+            stripes = dataclasses.replace(stripes, _words=words)
+        return anchor_attention(query, key, value, stripes=stripes, **shared), stripes._words
+
+    hidden, _, used = forward(model, batch.tokens, batch.counts, hook=attend, earlier=held)
+    return _losses_of(model, hidden, batch).sum() / (batch.targets >= 0).sum(), used
+
+
 @jax.jit
 def completion_losses(model: Llama, batch: Batch) -> jax.Array:
     """Each row's negative log-likelihood [B], in nats."""
-    if model.attention is not None and batch.tokens.shape[1] <= model.attention.step * BLOCK:
-        model = model.with_attention(None)  # One group has no candidates, and the op pads to one.
-    return losses_of(model, forward(model, batch.tokens, batch.counts).hidden, batch)
+    model = model.with_attention(_sparsity(model, batch))
+    return _losses_of(model, forward(model, batch.tokens, batch.counts).hidden, batch)
 
 
-def losses_of(model: Llama, hidden: jax.Array, batch: Batch) -> jax.Array:
+def _sparsity(model: Llama, batch: Batch) -> AnchorConfig | None:
+    """One group has no candidates, so dense attention is the same, and does not pad to a group."""
+    config = model.attention
+    return config if config is not None and batch.tokens.shape[1] > config.step * BLOCK else None
+
+
+def _losses_of(model: Llama, hidden: jax.Array, batch: Batch) -> jax.Array:
     """Logits are made a few rows at a time, and only where there are targets."""
     targets = batch.targets
     size = min(max(targets.size // 16, 8), 256)

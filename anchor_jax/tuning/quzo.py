@@ -23,12 +23,13 @@ _SHARED_DRAW = 2**22  # Entries. Small leaves share a draw, since each draw is s
 
 
 def make_step(
-    loss: Callable[..., jax.Array],
+    loss: Callable[..., Any],
     *,
     eps: float = 1e-3,
     queries: int = 1,
     perturbation_bits: int | None = 4,
     clip: float | None = None,
+    hold: bool = False,
 ) -> Callable[..., tuple[Any, jax.Array]]:
     """A jit-compiled step that lowers `loss(weights, *args)` without differentiating it.
 
@@ -46,6 +47,9 @@ def make_step(
         queries: Directions in a step. Each costs two evaluations, and is applied before the next.
         perturbation_bits: From 2 to 8. None does not round the perturbation, which is MeZO.
         clip: Bounds the size of the measured slope.
+        hold: For a loss with discrete choices, whose flipping would add noise. It is then called
+            as `value, held = loss(weights, held, *args)`: with None for a query's first
+            evaluation, and for the second with what the first returned.
     """
     check_count("queries", queries)
     for name, size in (("eps", eps), ("clip", 1.0 if clip is None else clip)):
@@ -59,14 +63,20 @@ def make_step(
         _check(weights)
 
         def query(weights: Any, key: jax.Array) -> tuple[Any, jax.Array]:
-            def probe(size: jax.Array) -> jax.Array:
-                value = loss(perturbed(weights, key, size, perturbation_bits), *args)
+            def probe(size: ArrayLike, held: Any = None) -> tuple[jax.Array, Any]:
+                near = perturbed(weights, key, size, perturbation_bits)
+                value, held = loss(near, held, *args) if hold else (loss(near, *args), None)
                 if jnp.shape(value) != () or jnp.result_type(value).itemsize < 4:
                     raise ValueError(f"loss must return a float32 scalar, got {jax.typeof(value)}")
-                return value
+                return value, held
 
-            # A loop, so that the two evaluations are one program and share their memory.
-            above, below = lax.map(probe, jnp.array([eps, -eps], jnp.float32))
+            # Either way one evaluation follows the other, so that they share their memory.
+            if hold and jax.eval_shape(probe, eps)[1] is not None:
+                above, held = probe(eps)
+                above, held, size = lax.optimization_barrier((above, held, jnp.float32(-eps)))
+                below, _ = probe(size, held)
+            else:
+                (above, below), _ = lax.map(probe, jnp.array([eps, -eps], jnp.float32))
             slope = (above - below) / (2 * eps)
             slope = jnp.where(jnp.isfinite(slope), jnp.clip(slope, clip and -clip, clip), 0)
             size = (-slope * learning_rate / queries).astype(jnp.float32)

@@ -16,6 +16,7 @@ class Settings:
     clip: float = 5.0
     queries: int = 1
     perturbation_bits: int | None = 4
+    free_stripes: bool = False
     seed: int = 0
 
     def learning_rate(self, step: int) -> float:
