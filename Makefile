@@ -5,6 +5,7 @@ CUDA ?=
 OLDEST_JAX := 0.11.2
 JOBS ?= 2
 comma := ,
+QUICK := --xla_backend_optimization_level=0 --xla_cpu_opt_preset=CPU_OPT_PRESET_FAST_COMPILE
 
 .PHONY: demo test lint kernels clean
 
@@ -13,7 +14,7 @@ demo: $(VENV)/.has-run$(CUDA)
 
 # Most of the suite's time is XLA compiling small programs, so it skips LLVM's optimisations.
 test: $(VENV)/.has-test$(CUDA)
-	XLA_PYTHON_CLIENT_PREALLOCATE=false XLA_FLAGS="$(if $(CUDA),,--xla_backend_optimization_level=0)" \
+	XLA_PYTHON_CLIENT_PREALLOCATE=false XLA_FLAGS="$(if $(CUDA),,$(QUICK))" \
 		$(BIN)/pytest -q -n $(JOBS) --dist worksteal $(ARGS)
 
 lint: $(VENV)/.has-test$(CUDA)

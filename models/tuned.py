@@ -148,7 +148,7 @@ def _notes_in(file: Any, path: Path) -> dict[str, Any]:
 
 
 def _flat(weights: Weights) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, x in weights.items():
         if isinstance(x, Quantized):
             flat |= {f"{name}.codes": x._codes, f"{name}.scales": x._scales}

@@ -8,7 +8,7 @@ from tests import support
 
 
 class DocsTest(parameterized.TestCase):
-    @parameterized.parameters("README.md", "docs/attention.md", "docs/models.md")
+    @parameterized.parameters("README.md", "docs/attention.md", "docs/models.md", "docs/tuning.md")
     def test_examples_run(self, page):
         examples = re.findall(r"```python\n(.*?)```", (support.ROOT / page).read_text(), re.DOTALL)
         self.assertNotEmpty(examples)
