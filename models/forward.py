@@ -17,8 +17,8 @@ from anchor_jax.models.cache import KVCache
 if TYPE_CHECKING:
     from anchor_jax.models.llama import Llama
 
-# Replaces a layer's attention. From the rotated query and key, the value and the
-# limit, it returns the output and any records, which have the heads as their axis 1.
+# Replaces a layer's attention. From the rotated query and key, the value and the limit, it returns
+# the output and any records, which have the heads as their axis 1.
 type Hook = Callable[[jax.Array, jax.Array, jax.Array, Any], tuple[jax.Array, Any]]
 
 

@@ -15,13 +15,21 @@ from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.quantized import Quantized
 from anchor_jax.online_softmax import precision_for
 
-_MLP_ROWS = 4096
+_ROWS = 4096
 
 
 def project(x: jax.Array, weight: jax.Array, dtype: Any = None) -> jax.Array:
     return jnp.einsum(
         "...i,oi->...o", x, weight, precision=precision_for(x.dtype), preferred_element_type=dtype
     )
+
+
+def _by_rows(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """Bounds float32 sums, which for a long prompt would be the largest arrays of the pass."""
+    rows = x.reshape(-1, x.shape[-1])
+    if len(rows) <= _ROWS:
+        return function(x)
+    return jax.lax.map(function, rows, batch_size=_ROWS).reshape(*x.shape[:-1], -1)
 
 
 class Linear(nnx.Module):
@@ -44,13 +52,18 @@ class Linear(nnx.Module):
 
     def __call__(self, x: jax.Array, sum_over: str | None = None) -> jax.Array:
         terms = self.weight._terms() if isinstance(self.weight, Quantized) else [self.weight[...]]
-        wide = jnp.float32 if self.has_small_terms else None
-        parts = [project(x, term.astype(x.dtype), wide) for term in terms]
-        if self.lora_a is not None:
-            low = project(x.astype(jnp.float32), self.lora_a[...])
-            low /= math.sqrt(x.shape[-1] * (1 if sum_over is None else jax.lax.axis_size(sum_over)))
-            parts.append(project(low, self.lora_b[...]))
-        y = parallel.total(sum(parts[1:], parts[0]).astype(x.dtype), sum_over)
+        terms = [term.astype(x.dtype) for term in terms]
+
+        def summed(x: jax.Array) -> jax.Array:
+            parts = [project(x, term, jnp.float32) for term in terms]
+            if self.lora_a is not None:
+                inputs = x.shape[-1] * (1 if sum_over is None else jax.lax.axis_size(sum_over))
+                low = project(x.astype(jnp.float32), self.lora_a[...]) / math.sqrt(inputs)
+                parts.append(project(low, self.lora_b[...]))
+            return sum(parts[1:], parts[0]).astype(x.dtype)
+
+        y = _by_rows(summed, x) if self.has_small_terms else project(x, terms[0])
+        y = parallel.total(y, sum_over)
         return y if self.bias is None else y + self.bias[...]
 
 
@@ -107,8 +120,4 @@ class Layers(nnx.Module):
             gated = jax.nn.silu(self.gate_proj(normed)) * self.up_proj(normed)
             return x + self.down_proj(gated, axis)
 
-        rows = jax.lax.collapse(x, 0, 2)
-        if self.up_proj.has_small_terms and len(rows) > _MLP_ROWS:
-            # For a long prompt, its float32 sums would be the largest arrays of the pass.
-            return jax.lax.map(mlp, rows, batch_size=_MLP_ROWS).reshape(x.shape), extra
-        return mlp(x), extra
+        return _by_rows(mlp, x) if self.up_proj.has_small_terms else mlp(x), extra

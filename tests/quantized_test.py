@@ -57,7 +57,7 @@ class ModelTest(parameterized.TestCase):
         )
         self.assertEqual(*(generate(x, tokens, max_new_tokens=6) for x in (quantized, plain)))
 
-    def test_an_adapted_mlp_takes_its_rows_in_pieces_with_the_same_result(self):
+    def test_an_adapted_layer_takes_its_rows_in_pieces_with_the_same_result(self):
         model = Llama.from_pretrained(support.tiny_folder(), attention=None, bits=4)
         tokens = support.random_tokens(41, 101)
         np.testing.assert_allclose(merge(*split(model))(tokens), model(tokens), atol=1e-4)
