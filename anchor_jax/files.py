@@ -47,7 +47,8 @@ def read_records(path: str | Path) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def string_field(place: str, record: dict[str, Any], name: str) -> str:
     if not isinstance(record.get(name), str):
-        raise ValueError(f"{place} needs a string {name!r}; it has {sorted(record)}")
+        found = json.dumps(record[name])[:40] if name in record else f"only {sorted(record)}"
+        raise ValueError(f"{place} needs a string {name!r}; it has {found}")
     return record[name]
 
 

@@ -146,6 +146,7 @@ class TuneTest(parameterized.TestCase):
 
     @parameterized.parameters(
         ('{"prompt": "a"}', "line 2 needs a string 'completion'"),
+        ('{"prompt": null, "completion": "a"}', "needs a string 'prompt'; it has null"),
         ('{"prompt": "a", "completion": ""}', "line 2: the completion is empty"),
         ('{"prompt": "", "completion": "a"}', "line 2: the prompt is empty"),
         ('{"prompt": "a", "completion": "a", "choices": "ab"}', "line 2: choices must be a list"),
