@@ -23,13 +23,13 @@ def split(
         rank: Of the adapters. A model that has adapters keeps them; new ones change nothing yet.
         seed: Of new adapters.
     """
-    weights, names = model._weights(), list(checkpoint.QUANTIZED)
-    if not full:
-        adapters = _adapters(model, rank, seed)
-        weights, names = weights | adapters, list(adapters)
-    elif model.bits is None:
+    if full and model.bits is None:
         raise ValueError("full=True tunes integers, so load the model with bits=4 or bits=8")
-    return {name: weights[name] for name in names}, model._with_weights(dict.fromkeys(names))
+    if full:
+        weights = {name: x for name, x in model._weights().items() if name in checkpoint.QUANTIZED}
+    else:
+        weights = _adapters(model, rank, seed)
+    return weights, model._with_weights(dict.fromkeys(weights))
 
 
 def merge(weights: Weights, frozen: Llama) -> Llama:
