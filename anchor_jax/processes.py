@@ -19,7 +19,7 @@ def make_room_for_interpreter() -> None:
     The launch and each of three warpgroups may hold a thread of XLA's pool while they wait at a
     barrier. The pool has a thread for each core, so with few cores none is left to arrive there.
     """
-    os.environ.setdefault("PJRT_NPROC", str(max(os.cpu_count() or 1, 5)))
+    os.environ.setdefault("PJRT_NPROC", "5")
 
 
 def run_json(arguments: list[str], timeout: float) -> dict[str, Any]:
