@@ -20,7 +20,7 @@ from anchor_jax.core.config import AnchorConfig, with_defaults
 from anchor_jax.core.mask import Mask
 from anchor_jax.core.rope import Rope
 from anchor_jax.op import checks
-from anchor_jax.op.attention import anchor_attention, attend
+from anchor_jax.op.attention import anchor_attention, attend, limit_for
 from anchor_jax.op.decoding import attend_to_cache
 from anchor_jax.op.dense import dense_attention
 
@@ -180,6 +180,7 @@ class AnchorAttention(nnx.Module):
         cache: KVCache | None = None,
         layer: ArrayLike | None = None,
         decode: bool = False,
+        head_thetas: ArrayLike | None = None,
         attend_with: Callable[..., jax.Array] | None = None,
     ) -> Any:
         """Attends over [..., T, in_features]. Returns the output; with a `cache`, the two.
@@ -194,6 +195,7 @@ class AnchorAttention(nnx.Module):
             layer: Which of the cache's layers this is, if it has several. Its lengths move on with
                 the last.
             decode: Attends densely over the cache without copying it. For one row, or a few.
+            head_thetas: As in `anchor_attention`.
             attend_with: Replaces the attention itself. It is called as `anchor_attention` is, with
                 the rotated query and key, the value, `q_offset` and `key_value_seq_lengths`.
         """
@@ -208,6 +210,8 @@ class AnchorAttention(nnx.Module):
             )
         if decode and (cache is None or attend_with is not None):
             raise ValueError("decode=True needs a cache, from init_cache, and no attend_with")
+        if head_thetas is not None and (self.config is None or attend_with is not None):
+            raise ValueError("head_thetas selects stripes, so it needs a config and no attend_with")
         x = inputs_q if inputs_q.ndim == 3 else inputs_q.reshape(-1, *inputs_q.shape[-2:])
         counts = _per_sequence("seq_lengths", seq_lengths, x.shape[1], x.shape[1], len(x)).clip(0)
         if cache is not None and q_offset is None:
@@ -230,7 +234,7 @@ class AnchorAttention(nnx.Module):
         else:
             if cache is not None and not mask.starts_at_zero:
                 key, value = cache.keys[layer], cache.values[layer]
-            out = self._attend(query, key, value, mask, attend_with)
+            out = self._attend(query, key, value, mask, head_thetas, attend_with)
         if seq_lengths is not None and (self.config is None or decode):
             out = jnp.where(is_real[..., None, None], out, 0)
 
@@ -272,6 +276,7 @@ class AnchorAttention(nnx.Module):
         key: jax.Array,
         value: jax.Array,
         mask: Mask,
+        head_thetas: ArrayLike | None,
         attend_with: Callable[..., jax.Array] | None,
     ) -> jax.Array:
         mask = Mask(mask.start.clip(0), mask.stop.clip(0, key.shape[1]))
@@ -286,7 +291,9 @@ class AnchorAttention(nnx.Module):
             return out
         if self.config is None:
             return dense_attention(query, key, value, mask, self.implementation)
-        return attend(query, key, value, mask, self.config, implementation=self.implementation).out
+        config, limit = limit_for(query, self.config, head_thetas)
+        options: Any = {"implementation": self.implementation, "limit": limit}
+        return attend(query, key, value, mask, config, **options).out
 
 
 def _per_sequence(name: str, x: Any, default: int, most: int, batch_size: int) -> Any:

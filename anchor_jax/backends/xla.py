@@ -15,9 +15,11 @@ from jax import lax
 
 from anchor_jax.backends.interface import Backend
 from anchor_jax.core import bits, estimate
+from anchor_jax.core.estimate import Blocks, Moments
 from anchor_jax.core.geometry import ceil_div, spanned
 from anchor_jax.core.mask import Mask
 from anchor_jax.core.online_softmax import Softmax, scores_of
+from anchor_jax.core.summary import Summary
 from anchor_jax.core.tasks import (
     Answer,
     Attend,
@@ -33,7 +35,7 @@ from anchor_jax.pallas_kernels.blocks import BLOCK, WORD, pad_to
 # Keys in one step over the stripes: wide while they last, since XLA's matmuls run fastest there,
 # then narrow, so that little of the last tile is wasted.
 _WIDE, _NARROW = 512, 256
-_CHUNK = 2048  # Candidates in one step of selection.
+_CHUNK = 1024  # Candidates in one step of selection.
 _STRIPS = 4  # The exact region is a triangle; this many strips of rows leave out most of the rest.
 
 
@@ -41,10 +43,11 @@ class _Head(NamedTuple):
     """One KV head of one sequence, with what selection needs of its keys."""
 
     mask: Mask
-    keys: jax.Array  # [S rounded up to a chunk, D]
+    keys: jax.Array  # [S, D]
     values: jax.Array | None
-    origin: jax.Array  # [D]
-    centres: jax.Array  # [S // 128 + 1, D]
+    moments: Moments  # [S // 128 + 1, 1, D]
+    powers: jax.Array  # [chunks, 2, chunk, D]: the keys less the origin, and their squares.
+    pairs: jax.Array | None  # [chunks, chunk, 2 * D]: keys and values, with zeros for NaN.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,20 +97,34 @@ def _run(task: Task, plan: Plan) -> Any:
         rows = rows.astype(jnp.float32) * plan.scoring.scale
 
         state = _exact_region(head.keys, head.values, head.mask.stop, rows, start, positions, step)
+        by_block = (shared, blocks, BLOCK, 1)
+        pooling = Blocks(
+            rows.reshape(*by_block, -1),
+            is_real.reshape(blocks, BLOCK),
+            jax.tree.map(lambda x: x[candidates // BLOCK], head.moments),
+        )
         if isinstance(task, AttendOnStripes):
             kept = task.words[batch, my_heads, group]
         else:
-            anchors, limit = state.top if plan.rule == "mean" else state.lse, task.limit[batch]
-            kept = _select(head, rows, is_real, anchors, candidates, limit, plan)[:, :width]
+            anchors = (state.top if plan.rule == "mean" else state.lse).reshape(by_block)
+            limit = task.limit[batch, my_heads]
+            kept = _select(head, pooling, anchors, candidates, limit, plan)[:, :width]
         kept &= bits.between(BLOCK, BLOCK + candidates, width)
         if not isinstance(answer, Attended):
             return answer.at[batch, my_heads, group].set(kept)
 
         state = lax.map(lambda x: _stripes(head, *x), (rows, kept, state))
+        out, lse = state.out, state.lse
+        if plan.summaries:
+            dropped = ~kept & bits.between(BLOCK, BLOCK + candidates, width)
+            out, lse = _summarise(head, pooling, dropped, candidates).added_to(
+                *(x.reshape(*by_block[:3], *x.shape[2:]) for x in (rows, out, lse))
+            )
+            out, lse = out.reshape(rows.shape), lse.reshape(rows.shape[:2])
         where = (batch, at[None], my_heads[:, None])
         return Attended(
-            answer.out.at[where].set(state.out.astype(query.dtype), mode="drop"),
-            answer.lse.at[where].set(state.lse, mode="drop"),
+            answer.out.at[where].set(out.astype(query.dtype), mode="drop"),
+            answer.lse.at[where].set(lse, mode="drop"),
             answer.kept.at[batch, my_heads, group].set(bits.count(kept)),
         )
 
@@ -134,14 +151,25 @@ def _run(task: Task, plan: Plan) -> Any:
 
 
 def _prepare(mask: Mask, keys: jax.Array, values: jax.Array | None) -> _Head:
-    origin = estimate.key_origin(keys[:, None])
-    centres = estimate.candidate_means(keys[:, None], origin)
-    keys = pad_to(keys, 0, len(keys) + -len(keys) % _chunk(len(keys)))
-    return _Head(mask, keys, values, origin[0], centres[:, 0])
+    moments = estimate.moments_of(keys[:, None])
+    chunk = min(_CHUNK, ceil_div(len(keys), WORD) * WORD)
+
+    def by_chunk(x: jax.Array) -> jax.Array:
+        padded = pad_to(x.astype(jnp.float32), 0, len(x) + -len(x) % chunk)
+        return padded.reshape(-1, chunk, x.shape[1])
+
+    centred, pairs = by_chunk(keys) - moments.origin[0], None
+    if values is not None:
+        pairs = by_chunk(jnp.concatenate([keys, values], 1))
+        pairs = jnp.where(jnp.isfinite(pairs), pairs, 0)
+    return _Head(mask, keys, values, moments, jnp.stack([centred, jnp.square(centred)], 1), pairs)
 
 
-def _chunk(keys: int) -> int:
-    return min(_CHUNK, ceil_div(keys, WORD) * WORD)
+def _over_chunks[T](
+    head: _Head, candidates: jax.Array, body: Callable[[jax.Array, T], T], initial: T
+) -> T:
+    chunks = -(-(BLOCK + candidates) // head.powers.shape[2])
+    return lax.fori_loop(0, jnp.where(candidates > 0, chunks, 0), body, initial)
 
 
 def _gather(x: jax.Array | None, ids: jax.Array) -> jax.Array | None:
@@ -179,51 +207,64 @@ def _exact_region(
 
 def _select(
     head: _Head,
-    rows: jax.Array,
-    is_real: jax.Array,
+    pooling: Blocks,
     anchors: jax.Array,
     candidates: jax.Array,
     limit: jax.Array,
     plan: Plan,
 ) -> jax.Array:
     """The words [heads, W] of the keys that the rule keeps, right for the candidates."""
-    shared, _, head_dim = rows.shape
-    weights, level = estimate.pool(
-        plan.rule,
-        rows.reshape(shared, -1, BLOCK, 1, head_dim),
-        is_real.reshape(-1, BLOCK),
-        anchors.reshape(shared, -1, BLOCK, 1),
-        head.centres[candidates // BLOCK],
-        head.origin,
-    )
-    weights, level = jnp.concatenate(list(weights), -1).reshape(level.size, -1), level[..., 0]
-    chunk, stop = _chunk(len(head.keys)), BLOCK + candidates
+    (chunks, _, chunk, head_dim), shared = head.powers.shape, len(limit)
+    pooled = pooling.pooled(plan.rule, anchors, plan.weighs_rows)
 
-    def over_chunks(body: Callable[..., jax.Array], initial: jax.Array) -> jax.Array:
-        return lax.fori_loop(0, jnp.where(candidates > 0, -(-stop // chunk), 0), body, initial)
-
-    def score(i: jax.Array, estimates: jax.Array) -> jax.Array:
-        features = lax.dynamic_slice_in_dim(head.keys, i * chunk, chunk) - head.origin
-        if plan.rule == "variance":
-            features = jnp.concatenate([features, jnp.square(features)], -1)
-        # Keys on the left: XLA's CPU matmul repacks its right operand, so that should be small.
-        part = scores_of(features, weights)
-        return estimates.at[i].set(part.reshape(chunk, *level.shape))
-
-    estimates = over_chunks(score, jnp.zeros((len(head.keys) // chunk, chunk, *level.shape)))
+    def estimates(test: estimate.Test, i: jax.Array) -> jax.Array:
+        """[heads, tests, chunk]"""
+        terms = (
+            scores_of(weights.reshape(-1, head_dim), head.powers[i, power])
+            for power, weights in enumerate(test.weights)
+        )
+        return functools.reduce(jnp.add, terms).reshape(shared, -1, chunk)
 
     def weigh(i: jax.Array, mass: jax.Array) -> jax.Array:
-        ids = i * chunk + jnp.arange(chunk)
-        margins = jnp.moveaxis(estimates[i] - level, 0, -1)
-        return mass + histogram.mass_by_bin(margins, (ids >= BLOCK) & (ids < stop))
+        ids, margins = i * chunk + jnp.arange(chunk), estimates(pooled, i) - pooled.level
+        return mass + histogram.mass_by_bin(margins, (ids >= BLOCK) & (ids < BLOCK + candidates))
 
     theta = limit
     if plan.by_budget:
-        mass = over_chunks(weigh, jnp.zeros((shared, histogram.BINS, level.shape[1])))
-        theta = histogram.theta_for(mass, limit)[:, None]
-    # "Not below", rather than "above", so that a NaN keeps its key.
-    dropped = (estimates < estimate.thresholds(level, theta)).all(-1)
-    return bits.pack(~dropped.reshape(-1, shared).T)
+        empty = jnp.zeros((shared, histogram.BINS, pooled.level.shape[1]))
+        theta = histogram.theta_for(_over_chunks(head, candidates, weigh, empty), limit[:, None])
+    tests = [(pooled, pooled.thresholds(theta[:, None, None]))]
+    if plan.probes:
+        probes = pooling.probes(anchors, plan.probes)
+        nats = estimate.probe_theta(limit, plan.by_budget)[:, None, None, None]
+        tests.append((probes, probes.thresholds(nats).reshape(shared, -1, 1)))
+
+    def keep(i: jax.Array, words: jax.Array) -> jax.Array:
+        # "Not below", rather than "above", so that a NaN keeps its key.
+        drops = [(estimates(test, i) < thresholds).all(1) for test, thresholds in tests]
+        return words.at[:, i].set(bits.pack(~functools.reduce(jnp.logical_and, drops)))
+
+    words = jnp.zeros((shared, chunks, chunk // WORD), jnp.uint32)
+    return _over_chunks(head, candidates, keep, words).reshape(shared, -1)
+
+
+def _summarise(head: _Head, pooling: Blocks, dropped: jax.Array, candidates: jax.Array) -> Summary:
+    """[heads, blocks, 1, ...], of the keys in the words `dropped` [heads, W]."""
+    pairs = head.pairs
+    assert pairs is not None
+    (chunks, chunk, width), means = pairs.shape, pooling.mean
+    rows = means.reshape(-1, width // 2)
+    dropped = pad_to(dropped, 1, chunks * chunk // WORD).reshape(len(means), chunks, -1)
+
+    def add(i: jax.Array, state: Softmax) -> Softmax:
+        scores = scores_of(rows, head.powers[i, 0]).reshape(len(means), -1, chunk)
+        scores = jnp.where(bits.unpack(dropped[:, i, None], chunk), scores, -jnp.inf)
+        return state.add(scores.reshape(-1, chunk), pairs[i])
+
+    state = _over_chunks(head, candidates, add, Softmax.empty(jnp.tile(rows, 2)))
+    state = state._replace(top=state.top + (rows * pooling.keys.origin).sum(-1))
+    state = jax.tree.map(lambda x: x.reshape(*means.shape[:3], *x.shape[1:]), state)
+    return Summary.of(means, state, pooling.keys.variance)
 
 
 def _stripes(head: _Head, rows: jax.Array, words: jax.Array, state: Softmax) -> Softmax:

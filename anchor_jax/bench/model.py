@@ -1,5 +1,6 @@
 """The benchmark of a whole jit-compiled prefill."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
@@ -12,6 +13,7 @@ from anchor_jax.bench.measure import Program
 from anchor_jax.core.config import AnchorConfig, limit_of
 from anchor_jax.evaluation.fidelity import whole_prefill
 from anchor_jax.models import Llama
+from anchor_jax.models.calibration import config_of, warn_if_longer
 from anchor_jax.models.config import LlamaConfig
 from anchor_jax.op import dense
 from anchor_jax.system import progress
@@ -45,10 +47,18 @@ def random_model(config: LlamaConfig, dtype: np.dtype, implementation: Implement
 
 
 def run(
-    model: Llama, tokens: np.ndarray, config: AnchorConfig, density: float | None, repeats: int
+    model: Llama,
+    name: str,
+    tokens: np.ndarray,
+    density: float | None,
+    repeats: int,
+    torch_python: str | None,
 ) -> dict[str, Any]:
-    """One row of results. With a `density`, the theta or budget is set to reach it."""
-    model = model.with_attention(config)
+    """One row of results. With a `density`, the model's theta or budget is set to reach it."""
+    setting = model.attention
+    assert setting is not None
+    warn_if_longer(setting, len(tokens))
+    config, limit = config_of(setting), None
 
     def density_of(config: AnchorConfig) -> float:
         return float(whole_prefill(model, tokens, np.float32(limit_of(config)))[1].mean())
@@ -56,12 +66,21 @@ def run(
     if density is not None:
         with progress.stage(f"Finding the setting for density {density}"):
             config = measure.setting_for(density, config, density_of)
-    with progress.stage("Compiling"):
-        sparse = Program(whole_prefill, model, tokens, np.float32(limit_of(config)))
-        baseline = Program(whole_prefill, model.with_attention(None), tokens)
-    seconds = measure.medians({"sparse": sparse, "dense": baseline}, repeats)
-    density, shape = float(sparse.result()[1].mean()), model.config
-    name = "cudnn" if dense.has_cudnn(model.dtype, shape.head_dim) else "dense"
+            limit = np.float32(limit_of(config))
+    shape = model.config
+    with contextlib.ExitStack() as stack:
+        with progress.stage("Compiling"):
+            sparse = Program(whole_prefill, model, tokens, limit)
+            ours = "cudnn" if dense.has_cudnn(model.dtype, shape.head_dim) else "dense"
+            baselines: dict[str, measure.Timer] = {
+                ours: Program(whole_prefill, model.with_attention(None), tokens)
+            }
+        if torch_python is not None:
+            job = ("prefill", name, len(tokens), model.dtype.name)
+            baselines["transformers"] = stack.enter_context(measure.torch_timer(torch_python, *job))
+        seconds = measure.medians({"sparse": sparse, **baselines}, repeats)
+    density, mine = float(sparse.result()[1].mean()), seconds.pop("sparse")
+    beside = {"speedup_over_transformers": seconds["transformers"] / mine} if torch_python else {}
     return {
         "tokens": len(tokens),
         "heads": shape.num_attention_heads,
@@ -70,6 +89,7 @@ def run(
         "bits": model.bits,
         "config": dataclasses.asdict(config),
         "density": density,
-        **measure.speedups(seconds["sparse"], {name: seconds["dense"]}),
+        **measure.speedups(mine, seconds),
+        **beside,
         **sparse.memory(),
     }

@@ -121,7 +121,7 @@ def run(
         stages = {
             "anchor": Program(
                 functools.partial(implementation.anchors, plan=plan_for(query, whole, config)),
-                Select(query, key, whole, jnp.zeros(1)),
+                Select(query, key, whole, jnp.zeros((1, case.heads))),
             ),
             "anchor and selection": Program(lambda *two: stripes_for(config, two), query, key),
             "attention": attention(config, stripes),

@@ -39,14 +39,12 @@ def _cells(row: dict[str, Any]) -> dict[str, str]:
     def ms(seconds: float) -> str:
         return f"{seconds * 1e3:,.2f} ms"
 
-    config = {name: x and float(x) for name, x in row["config"].items() if name != "rule"}
+    limits = {name: x for name in ("theta", "budget") if (x := row["config"][name]) is not None}
     cells = {
         "tokens": f"{row['tokens']:,}",
         "heads, KV heads, size": f"{row['heads']}, {row['kv_heads']}, {row['head_dim']}",
         "inputs": row["inputs"],
-        "setting": " ".join(
-            f"{k} {x:.3g}" for k in ("theta", "budget") if (x := config[k]) is not None
-        ),
+        "setting": " ".join(f"{name} {float(x):.3g}" for name, x in limits.items()) or "calibrated",
         "density": f"{row['density']:.3f}",
         "sparse": ms(row["seconds"]),
     }
@@ -61,6 +59,8 @@ def _cells(row: dict[str, Any]) -> dict[str, str]:
     ):
         if key in row:
             cells[name] = form(row[key])
+    if "speedup_over_transformers" in row:
+        cells["speedup over transformers"] = f"{row['speedup_over_transformers']:.2f}x"
     if theta := row.get("with_theta"):
         cells["with a theta"] = ms(theta["seconds"])
         cells["  its density"] = f"{theta['density']:.3f}"

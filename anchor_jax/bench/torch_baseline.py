@@ -20,11 +20,18 @@ def attention(*arguments: str) -> Callable[[], Any]:
     )
 
 
+def prefill(name: str, tokens: str, dtype: str) -> Callable[[], Any]:
+    """The work of `Llama.prefill`: a cache and the last logits. Its time does not depend on ids."""
+    model = _pretrained(name, dtype)
+    ids = torch.randint(model.config.vocab_size, (1, int(tokens)))
+    return lambda: model(ids, use_cache=True, logits_to_keep=1)
+
+
 def decoding(name: str, context: str, steps: str, dtype: str) -> Callable[[], Any]:
     """Greedy steps of transformers' model, after a synthetic cache of `context` tokens."""
     import transformers
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(os.path.expanduser(name), dtype=dtype)
+    model = _pretrained(name, dtype)
     config, cache = model.config, transformers.DynamicCache()
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     shape = (2, 1, config.num_key_value_heads, int(context), head_dim)
@@ -40,9 +47,15 @@ def decoding(name: str, context: str, steps: str, dtype: str) -> Callable[[], An
     return run
 
 
+def _pretrained(name: str, dtype: str) -> Any:
+    import transformers
+
+    return transformers.AutoModelForCausalLM.from_pretrained(os.path.expanduser(name), dtype=dtype)
+
+
 @torch.no_grad()
 def main() -> None:
-    makers: dict[str, Any] = {"attention": attention, "decoding": decoding}
+    makers: dict[str, Any] = {"attention": attention, "prefill": prefill, "decoding": decoding}
     run = makers[sys.argv[1]](*sys.argv[2:])
     for _ in sys.stdin:
         start = time.perf_counter()

@@ -4,12 +4,14 @@ import argparse
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 import jax
 
 import anchor_jax
-from anchor_jax.cli import bench, evaluate, generate, prefill, selftest, tune
+from anchor_jax.cli import bench, calibrate, evaluate, generate, prefill, selftest, tune
+from anchor_jax.system import progress
 from anchor_jax.system.paths import cache_dir
 from anchor_jax.testing.verify import MismatchError
 
@@ -17,6 +19,7 @@ _COMMANDS = {
     "prefill": prefill,
     "generate": generate,
     "eval": evaluate,
+    "calibrate": calibrate,
     "tune": tune,
     "bench": bench,
     "selftest": selftest,
@@ -39,7 +42,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     _keep_compilations()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
-        return _COMMANDS[args.command].run(args) or 0
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: progress.note(f"Warning: {message}")
+            return _COMMANDS[args.command].run(args) or 0
     except KeyboardInterrupt:
         print("\nanchor-jax: interrupted", file=sys.stderr)
         return 130

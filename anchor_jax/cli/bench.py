@@ -18,7 +18,7 @@ from anchor_jax import backends
 from anchor_jax.bench import decoding, op, report, suite
 from anchor_jax.bench import model as model_bench
 from anchor_jax.cli import options
-from anchor_jax.core.config import AnchorConfig
+from anchor_jax.core.config import AnchorConfig, with_defaults
 from anchor_jax.evaluation import texts
 from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.decoder.llama import checked_dtype
@@ -38,7 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="set theta, or the budget if --budget is given, to reach this density",
     )
     parser.add_argument("--repeats", type=count, default=5, metavar="N", help="(%(default)s)")
-    parser.add_argument("--torch-python", metavar="PYTHON", help="also time its PyTorch, on a CPU")
+    parser.add_argument(
+        "--torch-python", metavar="PYTHON", help="also time its PyTorch or transformers, on a CPU"
+    )
     parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw the results")
     parser.add_argument(
         "--suite",
@@ -67,6 +69,10 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--density must be at most 1, got {args.density}")
     if args.density is not None and args.theta is not None:
         raise ValueError("give --density or --theta, not both: --density sets theta")
+    if args.calibration and (
+        args.density or args.decode or args.sweep or args.suite or not args.model
+    ):
+        raise ValueError("--calibration times a whole prefill: give --model, and no --density")
     if args.decode:
         return _decode(args)
     if args.sweep:
@@ -103,7 +109,7 @@ def _op(args: argparse.Namespace) -> tuple[str, list[dict[str, Any]]]:
     cases, dtype = _cases(args), checked_dtype(args.dtype)
     backend = options.backend(args, cases[0].head_dim)
     fit_inputs = args.fit_inputs or not (args.density or args.theta is not None or args.budget)
-    config = options.setting(args) if fit_inputs else _setting(args)
+    config = options.config(args) if fit_inputs else _setting(args)
     return backend, [
         op.run(
             *(case, config, dtype, _configured(args, backend, case.head_dim, case.tokens)),
@@ -126,8 +132,7 @@ def _cases(args: argparse.Namespace) -> tuple[op.Case, ...]:
 
 def _decode(args: argparse.Namespace) -> int:
     _refuse(args, "--decode", *_SHAPE[1:], "density", "theta", "budget", "suite", "sweep", "plot")
-    if args.torch_python and (args.bits or jax.default_backend() != "cpu"):
-        raise ValueError("--torch-python times transformers on a CPU, and without --bits")
+    _check_transformers(args)
     args.model = args.model or options.DEFAULT_MODEL
     model = options.load_model(args)
     rows = [
@@ -146,7 +151,7 @@ def _decode(args: argparse.Namespace) -> int:
 def _sweep(args: argparse.Namespace) -> int:
     _refuse(args, "--sweep", "suite", "model", "plot", "theta", "budget", "torch_python", "bits")
     processes.share_gpu()
-    case, dtype, step = _cases(args)[0], checked_dtype(args.dtype), options.setting(args).step
+    case, dtype, step = _cases(args)[0], checked_dtype(args.dtype), options.config(args).step
     backend = options.backend(args, case.head_dim)
     if not backends.named(backend).has_kernels:
         raise ValueError(f"--sweep tunes the GPU kernels, and here the backend is {backend}")
@@ -164,9 +169,10 @@ def _sweep(args: argparse.Namespace) -> int:
 
 
 def _whole_model(args: argparse.Namespace) -> tuple[str, list[dict[str, Any]]]:
-    _refuse(args, "--model", *_SHAPE[1:], "torch_python")
+    _refuse(args, "--model", *_SHAPE[1:])
+    _check_transformers(args)
     if args.model == model_bench.RANDOM_8B:
-        _refuse(args, f"--model {args.model}", "bits")
+        _refuse(args, f"--model {args.model}", "bits", "torch_python")
         config = LlamaConfig.from_dict(model_bench.LLAMA_8B, args.config_overrides)
         count, inputs = args.tokens or texts.DEFAULT_TOKENS, "synthetic weights and tokens"
         prompts.check_fits(config, count)
@@ -177,7 +183,9 @@ def _whole_model(args: argparse.Namespace) -> tuple[str, list[dict[str, Any]]]:
         config, tokenizer = options.inspect_model(args)
         tokens = texts.first_tokens(texts.read(None), tokenizer, config, args.tokens)
         model, inputs = options.load_model(args), "real weights and text"
-    row = model_bench.run(model, tokens, _setting(args), args.density, args.repeats)
+    model = model.with_attention(options.setting(args) if args.calibration else _setting(args))
+    row = model_bench.run(model, args.model, tokens, args.density, args.repeats, args.torch_python)
+    row |= options.setting_fields(args) if args.calibration else {}
     return options.backend(args, config.head_dim), [{"model": args.model, "inputs": inputs, **row}]
 
 
@@ -194,8 +202,10 @@ def _suite(args: argparse.Namespace) -> tuple[str, list[dict[str, Any]], list[st
         "torch_python",
         "bits",
     )
-    if (args.rule, args.step, args.repeats) != ("variance", 4, 5):
-        raise ValueError("--rule, --step and --repeats do not go with --suite")
+    if options.config(args) != with_defaults(AnchorConfig()) or args.repeats != 5:
+        raise ValueError(
+            "--rule, --step, --summaries, --probes and --repeats do not go with --suite"
+        )
     # The best that fits, whatever its verdict: the suite starts by checking it again.
     unchecked = dataclasses.replace(backends.Target.here(), gpu=None)
     backend = backends.choose(args.implementation, checked_dtype(None), 128, unchecked)
@@ -211,7 +221,7 @@ def _suite(args: argparse.Namespace) -> tuple[str, list[dict[str, Any]], list[st
 
 def _setting(args: argparse.Namespace) -> AnchorConfig:
     """`--density` searches over theta unless it is told to use the budget."""
-    config = options.setting(args)
+    config = options.config(args)
     if args.density and not args.budget:
         return dataclasses.replace(config, theta=10, budget=None)
     return config
@@ -221,8 +231,15 @@ def _configured(args: argparse.Namespace, name: str, head_dim: int, keys: int) -
     target = backends.Target.here()
     if args.kernel_options:
         return backends.named(name).configured(target, tiling=tuple(args.kernel_options["tiling"]))
-    shape = backends.Shape(checked_dtype(args.dtype), head_dim, args.step, keys)
+    shape = backends.Shape(checked_dtype(args.dtype), head_dim, options.config(args).step, keys)
     return backends.resolve(name, shape, target)
+
+
+def _check_transformers(args: argparse.Namespace) -> None:
+    if args.torch_python and (args.bits or args.config_overrides or jax.default_backend() != "cpu"):
+        raise ValueError(
+            "--torch-python times transformers on a CPU, and without --bits or --config-overrides"
+        )
 
 
 def _refuse(args: argparse.Namespace, mode: str, *names: str) -> None:

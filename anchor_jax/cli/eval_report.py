@@ -3,11 +3,10 @@
 from typing import Any
 
 from anchor_jax.cli import options
-from anchor_jax.core.config import AnchorConfig, as_flags
 from anchor_jax.evaluation.haystacks import TASKS
 
 
-def show(scores: dict[str, Any], setting: AnchorConfig) -> None:
+def show(scores: dict[str, Any], setting: str) -> None:
     if search := scores.get("search"):
         print(f"\nThe sparsest setting found on these {search['tokens']:,} tokens has density")
         print(f"{search['density']:.3f} and KL {search['kl']:.2g}:\n")
@@ -15,9 +14,9 @@ def show(scores: dict[str, Any], setting: AnchorConfig) -> None:
         print("It was measured on this text at this length. Check it on others with eval.")
         return
     if "comparison" in scores:
-        _comparison(scores["comparison"])
+        _comparison(scores["comparison"], setting)
         return
-    print(as_flags(setting))
+    print(setting)
     if "fidelity" in scores:
         _fidelity(scores["fidelity"])
     answered = {
@@ -29,6 +28,22 @@ def show(scores: dict[str, Any], setting: AnchorConfig) -> None:
         answered[f"your cases, metric {scores['data']['metric']}"] = scores["data"]
     if answered:
         _retrieval(answered)
+
+
+def show_decision(x: dict[str, Any]) -> None:
+    print(f"\nOn {x['tokens']:,} tokens:")
+    times = "{sparse:.2f} s against {dense:.2f} s".format(**x["seconds"])
+    options.print_table(
+        [
+            ["measured speedup", f"{x['speedup']:.2f}x", times],
+            ["KL of this setting", f"{x['kl']:.5f}", ""],
+        ]
+        + [
+            [f"KL of {name}", f"{kl:.5f}", "with dense attention"]
+            for name, kl in x["yardsticks"].items()
+        ]
+    )
+    print(f"\nUse {x['use']} attention: {x['reason']}.")
 
 
 def _fidelity(by_length: dict[str, Any]) -> None:
@@ -73,7 +88,7 @@ def _retrieval(results: dict[str, Any]) -> None:
     )
 
 
-def _comparison(result: dict[str, Any]) -> None:
+def _comparison(result: dict[str, Any], setting: str) -> None:
     print(f"{result['tokens']:,} tokens; recall in layers {result['layers']}, KL with all sparse.")
     print("The other methods are our reimplementations, as masks.\n")
     rows = [["method", "density", "recall", "worst head", "density, all layers", "KL"]]
@@ -91,3 +106,6 @@ def _comparison(result: dict[str, Any]) -> None:
     options.print_table(rows)
     print()
     options.print_table(thetas)
+    print(
+        "\nThe op, with {}: density {density:.3f}, KL {kl:.4f}".format(setting, **result["setting"])
+    )

@@ -1,16 +1,14 @@
 """Measure what a setting costs a model, against dense attention.
 
-By default it runs fidelity and four retrieval tasks. Finished work is kept, so an interrupted run
-resumes, and dense results are reused by every setting.
+By default it runs fidelity and four retrieval tasks, and ends in a recommendation. Finished work is
+kept, so an interrupted run resumes, and dense results are reused by every setting.
 """
 
 import argparse
-import dataclasses
 from pathlib import Path
 from typing import Any
 
 from anchor_jax.cli import eval_report, options
-from anchor_jax.core.config import as_flags
 from anchor_jax.evaluation import cases, haystacks, jobs, texts
 from anchor_jax.evaluation.store import Store
 from anchor_jax.system import hardware, plotting, progress
@@ -79,6 +77,7 @@ def run(args: argparse.Namespace) -> None:
     for (name, length), job in planned.items():
         result = job(model, store)
         scores[name] = result if length is None else scores.get(name, {}) | {str(length): result}
+    decision = jobs.decide(request, planned, scores, model, store)
     if store.reused:
         progress.note(f"Reused {store.reused} saved results; --fresh computes them again.")
     about = {
@@ -89,14 +88,14 @@ def run(args: argparse.Namespace) -> None:
         "hardware": hardware.describe(),
     }
     if args.json:
-        timing = {"seconds": clock.seconds}
-        options.print_json(
-            about | {"config": dataclasses.asdict(setting), "scores": scores, "timing": timing}
-        )
+        results = {"scores": scores, "decision": decision, "timing": {"seconds": clock.seconds}}
+        options.print_json(about | options.setting_fields(args) | results)
     else:
         print(
             "{model}, {}; {backend} backend; {hardware}".format(options.precision(model), **about)
         )
-        eval_report.show(scores, setting)
+        eval_report.show(scores, options.flags(args))
+        if decision:
+            eval_report.show_decision(decision)
     if args.plots:
-        jobs.draw(scores, f"{Path(args.model).name}", as_flags(setting), args.plots)
+        jobs.draw(scores, f"{Path(args.model).name}", options.flags(args), args.plots)

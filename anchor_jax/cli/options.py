@@ -1,14 +1,16 @@
 """The flags that the commands share, and what they load."""
 
 import argparse
+import dataclasses
 import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from anchor_jax import backends
-from anchor_jax.core.config import RULES, AnchorConfig, with_defaults
+from anchor_jax.core.config import RULES, AnchorConfig, as_flags, with_defaults
 from anchor_jax.models import Llama, Tokenizer
+from anchor_jax.models.calibration import Calibration, Setting, check_shape
 from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.decoder.llama import checked_dtype, read_config
 from anchor_jax.models.hub import Source
@@ -37,6 +39,7 @@ def add_model(
     parser: argparse.ArgumentParser,
     default: str | None = DEFAULT_MODEL,
     usual_bits: str = "as stored",
+    with_limit: bool = True,
 ) -> None:
     model = parser.add_argument_group("model")
     model.add_argument(
@@ -53,12 +56,28 @@ def add_model(
         help="entries that replace config.json's, such as max_position_embeddings",
     )
     attention = parser.add_argument_group("attention")
-    attention.add_argument("--rule", choices=RULES, default="variance", help="(%(default)s)")
-    limit = attention.add_mutually_exclusive_group()
-    limit.add_argument("--theta", type=float, help="drop keys this many nats below the anchor")
-    limit.add_argument("--budget", type=float, help="drop at most this estimated attention mass")
+    attention.add_argument("--rule", choices=RULES, help="(variance)")
+    if with_limit:
+        limit = attention.add_mutually_exclusive_group()
+        limit.add_argument("--theta", type=float, help="drop keys this many nats below the anchor")
+        limit.add_argument(
+            "--budget", type=float, help="drop at most this estimated attention mass"
+        )
+        limit.add_argument(
+            "--calibration", metavar="PLAN.json", help="a theta for each head, from calibrate"
+        )
+        attention.add_argument(
+            "--summaries",
+            action="store_true",
+            default=None,
+            help="give each block one key that stands for those it dropped",
+        )
+    attention.add_argument("--step", type=int, help="blocks of 128 queries that share stripes (4)")
     attention.add_argument(
-        "--step", type=int, default=4, help="blocks of 128 queries that share stripes (%(default)s)"
+        "--probes",
+        type=int,
+        metavar="N",
+        help="rows of a block that are scored exactly (4; with a theta or the mean rule, 0)",
     )
     attention.add_argument(
         "--implementation",
@@ -67,18 +86,50 @@ def add_model(
     )
 
 
-def setting(args: argparse.Namespace) -> AnchorConfig:
-    config = AnchorConfig(rule=args.rule, theta=args.theta, budget=args.budget, step=args.step)
-    return with_defaults(config)
+def config(args: argparse.Namespace) -> AnchorConfig:
+    return with_defaults(AnchorConfig(**_given(args)))
+
+
+def setting(args: argparse.Namespace) -> Setting:
+    if getattr(args, "calibration", None) is None:
+        return config(args)
+    for name in _given(args):
+        raise ValueError(f"--{name} does not go with --calibration, whose plan has its own")
+    if "plan" not in args:  # It is read once, so that it may be a pipe.
+        args.plan = Calibration.load(args.calibration)
+    return args.plan
+
+
+def flags(args: argparse.Namespace) -> str:
+    chosen = setting(args)
+    return (
+        as_flags(chosen)
+        if isinstance(chosen, AnchorConfig)
+        else f"--calibration {args.calibration}"
+    )
+
+
+def setting_fields(args: argparse.Namespace) -> dict[str, Any]:
+    """For JSON."""
+    if isinstance(chosen := setting(args), AnchorConfig):
+        return {"config": dataclasses.asdict(chosen)}
+    fields = dataclasses.asdict(chosen.config) | {"theta": None}
+    return {"config": fields, "calibration": args.calibration}
+
+
+def _given(args: argparse.Namespace) -> dict[str, Any]:
+    names = (field.name for field in dataclasses.fields(AnchorConfig))
+    return {name: x for name in names if (x := getattr(args, name, None)) is not None}
 
 
 def inspect_model(args: argparse.Namespace) -> tuple[LlamaConfig, Tokenizer]:
     """Checks the flags and reads the small files, so that a mistake costs no download."""
-    setting(args)
+    chosen = setting(args)
     with progress.stage(f"Reading {args.model}"):
-        config = read_config(Source.of(args.model), args.config_overrides)
-        backend(args, config.head_dim)
-        return config, Tokenizer.from_pretrained(args.model)
+        shape = read_config(Source.of(args.model), args.config_overrides)
+        check_shape(chosen, shape)
+        backend(args, shape.head_dim)
+        return shape, Tokenizer.from_pretrained(args.model)
 
 
 def load_model(args: argparse.Namespace, name: str | Path | None = None) -> Llama:

@@ -1,10 +1,8 @@
 """Prefill a text sparsely and densely, and compare the two."""
 
 import argparse
-import dataclasses
 
 from anchor_jax.cli import options
-from anchor_jax.core.config import as_flags
 from anchor_jax.evaluation import fidelity, texts
 from anchor_jax.system import hardware, progress
 
@@ -44,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
                 "bits": model.bits,
                 "backend": backend,
                 "hardware": hardware.describe(),
-                "config": dataclasses.asdict(options.setting(args)),
+                **options.setting_fields(args),
                 "density": density,
                 **scores,
                 "speedup": speedup,
@@ -61,7 +59,7 @@ def run(args: argparse.Namespace) -> None:
         )
         return
     print(f"{args.model}, {len(tokens):,} tokens, {options.precision(model)}")
-    print(f"{as_flags(options.setting(args))}; {backend} backend; {hardware.describe()}\n")
+    print(f"{options.flags(args)}; {backend} backend; {hardware.describe()}\n")
     options.print_table(
         [["", "prefill", "compile", "next token"]]
         + [

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from anchor_jax.cli import options
-from anchor_jax.core.config import as_flags
 from anchor_jax.models.decoder.llama import checked_dtype
 from anchor_jax.models.hub import Source
 from anchor_jax.models.weights import tuned
@@ -67,7 +66,7 @@ def run(args: argparse.Namespace) -> None:
     args.bits = args.bits or tuned.stored_bits(source) or 4
     train = data.read(args.train, tokenizer, config, args.chat)
     held_out = [] if args.eval is None else data.read(args.eval, tokenizer, config, args.chat)
-    about = {"dtype": checked_dtype(args.dtype).name, "attention": as_flags(options.setting(args))}
+    about = {"dtype": checked_dtype(args.dtype).name, "attention": options.flags(args)}
     notes, start = Run(
         out=args.out,
         source=source,

@@ -8,7 +8,8 @@ from typing import Any, Literal
 import jax
 
 RULES = ("variance", "mean")
-MAX_STEP = 32
+MAX_STEP, MAX_PROBES = 32, 8
+PROBES = 4
 # The mean rule's estimates are too low to add up to a mass, so it keeps the paper's theta.
 _DEFAULTS: dict[str, dict[str, Any]] = {"variance": {"budget": 0.015}, "mean": {"theta": 12.0}}
 
@@ -32,12 +33,17 @@ class AnchorConfig:
             adds up to no more than this in every block. Give `theta` or `budget`, not both.
             With neither, the variance rule has a budget of 0.015 and the mean rule a theta of 12.
         step: Blocks of 128 queries that share one set of stripes, from 1 to 32.
+        summaries: Give each block one more key and value, which stand for those that it dropped.
+        probes: Rows of each block, from 0 to 8, that score every candidate exactly and keep what
+            they alone need. None is 4 under the variance rule's budget, and otherwise 0.
     """
 
     rule: Literal["variance", "mean"] = "variance"
     theta: float | None = None
     budget: float | None = None
     step: int = 4
+    summaries: bool = False
+    probes: int | None = None
 
     def __post_init__(self) -> None:
         if self.rule not in RULES:
@@ -55,15 +61,23 @@ class AnchorConfig:
                 f"budget must be above 0 and below 1, such as 0.01, got {self.budget!r}; "
                 "theta=inf keeps every key"
             )
+        if not isinstance(self.summaries, bool):
+            raise ValueError(f"summaries must be True or False, got {self.summaries!r}")
+        probes = 0 if self.probes is None else self.probes
+        if not (_is(probes, numbers.Integral) and 0 <= probes <= MAX_PROBES):
+            raise ValueError(f"probes must be an integer from 0 to {MAX_PROBES}, got {probes!r}")
         # NumPy scalars would carry their own dtypes into the kernels.
-        for name, kind in (("step", int), ("theta", float), ("budget", float)):
+        for name, kind in (("step", int), ("theta", float), ("budget", float), ("probes", int)):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, kind(getattr(self, name)))
 
     def __repr__(self) -> str:
         """With the limit that applies, also where it is the default."""
         name = "theta" if with_defaults(self).budget is None else "budget"
-        return f"AnchorConfig(rule={self.rule!r}, {name}={limit_of(self)!r}, step={self.step})"
+        fields = f"rule={self.rule!r}, {name}={limit_of(self)!r}, step={self.step}"
+        fields += ", summaries=True" * self.summaries
+        fields += f", probes={self.probes}" * (self.probes is not None)
+        return f"AnchorConfig({fields})"
 
     @classmethod
     def paper(cls) -> "AnchorConfig":
@@ -78,6 +92,17 @@ def with_defaults(config: AnchorConfig) -> AnchorConfig:
     if config.theta is None and config.budget is None:
         return dataclasses.replace(config, **_DEFAULTS[config.rule])
     return config
+
+
+def by_theta(config: AnchorConfig) -> AnchorConfig:
+    """The setting under which a theta for each head is given."""
+    return dataclasses.replace(with_defaults(config), theta=math.inf, budget=None)
+
+
+def probes_of(config: AnchorConfig) -> int:
+    if config.probes is not None:
+        return config.probes
+    return PROBES if config.rule == "variance" and with_defaults(config).budget else 0
 
 
 def at_nats(config: AnchorConfig, nats: float) -> AnchorConfig:
@@ -95,7 +120,9 @@ def limit_of(config: AnchorConfig) -> float:
 
 def as_flags(config: AnchorConfig) -> str:
     limit = f"--theta {config.theta:g}" if config.budget is None else f"--budget {config.budget:g}"
-    return f"--rule {config.rule} {limit} --step {config.step}"
+    more = " --summaries" * config.summaries
+    more += f" --probes {config.probes}" * (config.probes is not None)
+    return f"--rule {config.rule} {limit} --step {config.step}{more}"
 
 
 def _is(value: object, kind: type) -> bool:

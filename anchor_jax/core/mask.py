@@ -50,11 +50,22 @@ class Mask(NamedTuple):
         """How many candidates each group has. A group with no real row has none."""
         return jnp.where(self.real_rows(step, starts) > 0, jnp.maximum(starts - 2 * BLOCK, 0), 0)
 
-    def density(self, step: int, kept: jax.Array) -> jax.Array:
-        """Attended pairs over causal pairs, from the stripes' counts [B, N, groups]."""
+    def density(
+        self, step: int, kept: jax.Array, summaries: bool, dense_from: jax.Array | None = None
+    ) -> jax.Array:
+        """Attended pairs over causal pairs, from the stripes' counts [B, N, groups].
+
+        A summary is one pair for each row. The rows from `dense_from` [B] on drop nothing.
+        """
         starts = self.group_starts(step, jnp.arange(kept.shape[-1]))
-        dropped = (self.candidates(step, starts)[:, None] - kept).astype(jnp.float32)
-        dropped_pairs = (dropped * self.real_rows(step, starts)[:, None]).sum(-1)
+        dropped = jnp.maximum(self.candidates(step, starts)[:, None] - kept - int(summaries), 0)
+        sparse = self if dense_from is None else self.before(dense_from)
+        dropped_pairs = (dropped.astype(jnp.float32) * sparse.real_rows(step, starts)[:, None]).sum(
+            -1
+        )
         start, stop = (jnp.asarray(x, jnp.float32) for x in self)
         causal_pairs = (stop - start) * (stop + start + 1) / 2
         return 1 - dropped_pairs / jnp.maximum(causal_pairs, 1)[:, None]
+
+    def before(self, position: jax.Array) -> "Mask":
+        return self._replace(stop=jnp.clip(position, self.start, self.stop))

@@ -24,6 +24,7 @@ class Stripes:
     _step: int = dataclasses.field(metadata={"static": True})
     _queries: int = dataclasses.field(metadata={"static": True})
     _keys: int = dataclasses.field(metadata={"static": True})
+    _summaries: bool = dataclasses.field(metadata={"static": True})
 
     def mask(self) -> jax.Array:
         """bool [B, N, groups, S], from the first query's group. Sink and window are not set."""
@@ -31,5 +32,5 @@ class Stripes:
 
     @property
     def density(self) -> jax.Array:
-        """float32 [B, N]: attended pairs over causal pairs, with sink and window counted."""
-        return self._mask.density(self._step, bits.count(self._words))
+        """float32 [B, N]: attended pairs over causal pairs, with sink, window and summaries."""
+        return self._mask.density(self._step, bits.count(self._words), self._summaries)

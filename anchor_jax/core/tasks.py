@@ -14,7 +14,7 @@ class Select(NamedTuple):
     query: jax.Array
     key: jax.Array
     mask: Mask
-    limit: jax.Array  # float32 [B]: theta, or the budget. An array, so a search compiles once.
+    limit: jax.Array  # float32 [B, N]: each head's theta, or its budget.
 
 
 class SelectAndAttend(NamedTuple):
@@ -62,3 +62,10 @@ class Plan:
     by_budget: bool
     scoring: Scoring
     groups: int  # Enough to cover the query array, from its first row's group.
+    probes: int
+    summaries: bool
+
+    @property
+    def weighs_rows(self) -> bool:
+        """Whether the level must follow the rows' mass. See `Blocks.pooled`."""
+        return self.by_budget and self.rule == "variance"

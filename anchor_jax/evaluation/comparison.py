@@ -14,7 +14,8 @@ from anchor_jax.evaluation import methods
 from anchor_jax.evaluation.fidelity import Judge, first_position
 from anchor_jax.evaluation.store import Store
 from anchor_jax.models import Llama
-from anchor_jax.models.decoder.forward import Strategy, forward
+from anchor_jax.models.decoder.forward import forward
+from anchor_jax.models.decoder.strategy import Strategy
 from anchor_jax.op.dense import dense_attention
 from anchor_jax.pallas_kernels.blocks import pad_to
 from anchor_jax.system import progress
@@ -74,7 +75,10 @@ def run(judge: Judge, saved: Activations, densities: list[float], store: Store) 
         results[name] = {"points": points, "curve": [sample.at(sample.cut_for(x)) for x in _CURVE]}
         if name in ("variance rule", "mean rule"):
             results[name]["by_theta"] = [{"theta": x, **sample.at(-x)} for x in _THETAS]
-    return {"layers": saved.layers, "methods": results}
+    with progress.stage("Prefilling with the model's own setting"):
+        own = judge.quickly()
+    own = {"density": own["density"], "kl": own["kl"]}
+    return {"layers": saved.layers, "methods": results, "setting": own}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,6 +99,7 @@ class _Sample:
         return np.sort(self.priorities[self.priorities > -np.inf])
 
     def cut_for(self, density: float) -> np.float32:
+        """What a method always keeps can be more than `density`."""
         return self._ranked[int((1 - density) * len(self._ranked))]
 
     def at(self, cut: np.float32 | float) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """How far sparse prefill moves a model's predictions."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -12,11 +13,12 @@ from anchor_jax.core.config import AnchorConfig, at_nats, limit_of, with_default
 from anchor_jax.core.mask import Mask
 from anchor_jax.evaluation.store import Store
 from anchor_jax.models import Llama
-from anchor_jax.models.decoder.forward import Strategy, forward, logits_of
+from anchor_jax.models.calibration import config_of, warn_if_longer
+from anchor_jax.models.decoder.forward import forward, logits_of
+from anchor_jax.models.decoder.strategy import Strategy, has_dense_end, sparse
 from anchor_jax.models.runtime import cache as caches
 from anchor_jax.op.attention import attend
-from anchor_jax.op.dense import dense_attention
-from anchor_jax.pallas_kernels.blocks import pad_to
+from anchor_jax.pallas_kernels.blocks import BLOCK, pad_to
 from anchor_jax.system import progress
 
 _ROWS = 256  # Of logits at a time.
@@ -33,23 +35,21 @@ class Prefill:
 
 @jax.jit
 def whole_prefill(model: Llama, tokens: jax.Array, limit: jax.Array | None = None) -> Any:
-    """All the work of `model.prefill` on [T], keeping the hidden states and the densities too."""
-    cache = caches.empty(caches.shape_for(model.config, 1, len(tokens)), model.dtype, model.mesh)
+    """All the work of `model.prefill` on [T], keeping the hidden states and the densities too.
 
-    def with_density(query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask, _: Any) -> Any:
-        if (config := model.attention) is None:
-            out = dense_attention(query, key, value, mask, model.implementation)
-            return out, jnp.ones((1, query.shape[2]), jnp.float32)
-        options: Any = {"implementation": model.implementation, "limit": limit}
-        attended = attend(query, key, value, mask, config, **options)
-        return attended.out, mask.density(config.step, attended.kept)
-
-    counts = jnp.array([len(tokens)])
-    done = forward(model, tokens[None], counts, cache, strategy=Strategy(with_density))
-    return done.hidden[0], done.records[:, 0], logits_of(model, done.hidden[0, -1]), done.cache
+    A `limit`, a scalar or [layers, N], stands in for the model's thetas or budget.
+    """
+    config, counts = model.config, jnp.array([len(tokens)])
+    cache = caches.empty(caches.shape_for(config, 1, len(tokens)), model.dtype, model.mesh)
+    strategy = None if model.attention is None else sparse(model, counts, limit)
+    hidden, cache, density = forward(model, tokens[None], counts, cache, strategy=strategy)
+    if density is None:
+        density = jnp.ones((config.num_hidden_layers, 1, config.num_attention_heads), jnp.float32)
+    return hidden[0], density[:, 0], logits_of(model, hidden[0, -1]), cache
 
 
 def timed_prefill(model: Llama, tokens: np.ndarray, name: str) -> Prefill:
+    warn_if_longer(model.attention, len(tokens))
     with progress.stage(f"Compiling the {name} prefill"):
         clock = progress.Stopwatch()
         compiled = whole_prefill.lower(model, tokens).compile()
@@ -80,21 +80,26 @@ class Judge:
     def compare(self, hidden: jax.Array) -> dict[str, Any]:
         return compare(self.model, self.tokens, hidden, self._dense)
 
-    def quickly(self, config: AnchorConfig) -> dict[str, Any]:
+    def quickly(self, config: AnchorConfig | None = None) -> dict[str, Any]:
         """Without the recall. Settings of the model's own kind share one compile."""
-        hidden, density = whole_prefill(self.model, self.tokens, np.float32(limit_of(config)))[:2]
+        limit = config and np.float32(limit_of(config))
+        hidden, density = whole_prefill(self.model, self.tokens, limit)[:2]
         return {"density": float(density.mean()), **self.compare(hidden)}
 
     def fully(self) -> dict[str, Any]:
         """The model's own setting."""
+        warn_if_longer(self.model.attention, len(self.tokens))
         with progress.stage(f"Prefilling {len(self.tokens):,} tokens, sparse, with the recall"):
-            hidden, density, recall = jax.device_get(_with_recall(self.model, self.tokens))
-        recall = recall[:, :, first_position(len(self.tokens)) :]
+            hidden, density, recall, error = jax.device_get(_with_recall(self.model, self.tokens))
+        first = first_position(len(self.tokens))
+        recall = recall[:, :, first:]
+        rows = _rows(self.model, self.tokens, hidden, self._dense, 0)
+        blocks = np.split(rows[0], range(BLOCK, len(self.tokens), BLOCK))
         by_head, faintest = recall.mean(-1, np.float64), max(1, recall.size // 100)
         layer, head = np.unravel_index(by_head.argmin(), by_head.shape)
         return {
             "density": float(density.mean()),
-            **self.compare(hidden),
+            **_averages(rows[:, first:], first),
             "recall": {
                 "mean": float(by_head.mean()),
                 "worst_head": float(by_head.min()),
@@ -104,11 +109,13 @@ class Judge:
                 ),
             },
             "density_by_head": density.astype(float).round(4).tolist(),
+            "error_by_head": error.astype(float).round(5).tolist(),
+            "kl_by_block": [max(float(x.mean()), 0.0) for x in blocks],
         }
 
     def sparsest(self, max_kl: float) -> tuple[AnchorConfig, dict[str, Any]]:
         """Bisects in steps of 1/4 nat. What it returns was measured, and met `max_kl`."""
-        assert self.model.attention is not None
+        assert isinstance(self.model.attention, AnchorConfig)
         config = with_defaults(self.model.attention)
         best = None
         low, high = (0, 128) if config.budget is None else (0, 64)
@@ -133,22 +140,34 @@ class Judge:
 
 
 @jax.jit
-def _with_recall(model: Llama, tokens: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """A row's recall is the share of its dense attention that it kept: a ratio of two sums."""
+def _with_recall(model: Llama, tokens: jax.Array) -> tuple[jax.Array, ...]:
+    """The hidden states; and for each head its density, its rows' recall and its relative error.
+
+    A row's recall is the share of its dense attention that it kept: a ratio of two sums.
+    """
     assert model.attention is not None
-    configs = (model.attention, AnchorConfig(rule="mean", theta=math.inf))
+    config, counts = config_of(model.attention), jnp.array([len(tokens)])
+    own, first = sparse(model, counts), first_position(len(tokens))
+    is_dense = has_dense_end(model.attention) & (np.arange(len(tokens)) >= len(tokens) - BLOCK)
 
-    def both(query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask, _: Any) -> Any:
-        sparse, dense = (
-            attend(query, key, value, mask, config, implementation=model.implementation)
-            for config in configs
+    def both(query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask, limit: Any) -> Any:
+        run = functools.partial(
+            attend, query, key, value, mask, implementation=model.implementation
         )
-        recall = jnp.exp(jnp.minimum(sparse.lse - dense.lse, 0)).swapaxes(1, 2)
-        return sparse.out, (mask.density(configs[0].step, sparse.kept), recall)
+        out, density = own.attend(query, key, value, mask, limit)
+        kept = run(dataclasses.replace(config, summaries=False), limit=limit)
+        dense = run(AnchorConfig(rule="mean", theta=math.inf))
+        recall = jnp.where(
+            is_dense, 1, jnp.exp(jnp.minimum(kept.lse - dense.lse, 0)).swapaxes(1, 2)
+        )
+        want = dense.out.astype(jnp.float32)
+        error, size = (jnp.square(x[:, first:]).sum((1, 3)) for x in (out - want, want))
+        return out, (density, recall, jnp.sqrt(error / jnp.maximum(size, 1e-30)))
 
-    counts = jnp.array([len(tokens)])
-    hidden, _, (density, recall) = forward(model, tokens[None], counts, strategy=Strategy(both))
-    return hidden[0], density[:, 0], recall[:, 0]
+    hidden, _, records = forward(
+        model, tokens[None], counts, strategy=Strategy(both, own.per_layer)
+    )
+    return hidden[0], *(x[:, 0] for x in records)
 
 
 def first_position(length: int) -> int:
@@ -161,10 +180,20 @@ def compare(
 ) -> dict[str, Any]:
     """KL(dense || sparse), top-1 agreement and perplexities, from final hidden states."""
     first = first_position(len(tokens))
+    return _averages(_rows(model, tokens, sparse, dense, first), first)
+
+
+def _rows(model: Llama, tokens: np.ndarray, sparse: Any, dense: Any, first: int) -> np.ndarray:
+    """From row `first` on: the KL, whether the likeliest tokens agree, and the two surprises."""
     rows = _by_row(model, sparse[first:], dense[first:], np.roll(tokens, -1)[first:])
-    kl, agrees, *surprises = (np.asarray(x, np.float64) for x in rows)
-    if not np.isfinite(kl).all():
+    if not np.isfinite(rows[0]).all():
         raise FloatingPointError(f"the model's logits are not finite in {model.dtype}")
+    return np.array(rows, np.float64)
+
+
+def _averages(rows: np.ndarray, first: int) -> dict[str, Any]:
+    """Of `_rows` that start at `first`."""
+    kl, agrees, *surprises = rows
     # The last position has no next token.
     perplexities = [float(np.exp(x[:-1].mean())) if len(x) > 1 else None for x in surprises]
     return {

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from anchor_jax.evaluation.cases import Case, common_start
 from anchor_jax.models import Tokenizer
+from anchor_jax.pallas_kernels.blocks import BLOCK
 
 _NOUNS = (
     *("anchor", "banana", "candle", "dolphin", "emerald", "forest", "guitar", "harbor", "island"),
@@ -118,11 +119,18 @@ TASKS = {
 
 
 def build(
-    name: str, tokenizer: Tokenizer, filler: str, length: int, count: int | None, raw: bool = False
+    name: str,
+    tokenizer: Tokenizer,
+    filler: str,
+    length: int,
+    count: int | None,
+    raw: bool = False,
+    step: int = 4,
 ) -> list[Case]:
     """`count` cases of at most `length` tokens, the generated ones included.
 
-    The questions about one text follow each other, so that they can share its prefill.
+    The questions about one text follow each other, so that they can share its prefill. Depths
+    span the candidates of the questions' groups, since the sink and the window are always kept.
     """
     task, chance = TASKS[name], random.Random(name)
     count = count or task.cases
@@ -148,9 +156,15 @@ def build(
             raise ValueError(
                 f"the {name} task needs at least {length - room + 1} tokens, got {length}"
             )
+        before = fixed - max(map(len, endings))  # All but the hay, up to the question.
+        window = (before + room) // (step * BLOCK) * step * BLOCK - BLOCK
+        low, high = max(BLOCK - len(opening), 0), window - before
+        if high <= low:  # So short a prompt has no room among its candidates.
+            low, high = 0, room
         text, used = list(opening), 0
         for depth, needle in needles:
-            at = _line_end_before(tokenizer, hay, round(depth * room), used)
+            at = low + round(depth * (high - low))
+            at = _line_end_before(tokenizer, hay, at, max(used, low))
             text, used = [*text, *hay[used:at], *needle], at
         text += hay[used:room]
         cases += [

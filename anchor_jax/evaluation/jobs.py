@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from anchor_jax.core.config import AnchorConfig, as_flags
-from anchor_jax.evaluation import cases, comparison, haystacks, pictures, retrieval, texts
+from anchor_jax.evaluation import cases, comparison, decision, haystacks, pictures, retrieval, texts
 from anchor_jax.evaluation.fidelity import Judge
 from anchor_jax.evaluation.store import Store
 from anchor_jax.models import Llama, Tokenizer
+from anchor_jax.models.calibration import Calibration, Setting, config_of
 from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.runtime import prompts
 from anchor_jax.pallas_kernels.blocks import BLOCK
@@ -23,7 +24,7 @@ type Job = Callable[[Llama, Store], dict[str, Any]]  # Checked, and ready for th
 class Request(NamedTuple):
     """After the first, these are the command's flags."""
 
-    setting: AnchorConfig
+    setting: Setting
     tasks: list[str]
     data: str | None
     max_kl: float | None
@@ -41,7 +42,7 @@ def plan(
     asked: Request, text: texts.Text, config: LlamaConfig, tokenizer: Tokenizer
 ) -> dict[tuple[str, int | None], Job]:
     """Reads and checks every input before the weights are loaded."""
-    context = config.max_position_embeddings
+    context, step = config.max_position_embeddings, config_of(asked.setting).step
 
     def answering(name: str, given: list[cases.Case]) -> Job:
         return lambda model, store: retrieval.score(name, given, model, tokenizer, store)
@@ -60,7 +61,9 @@ def plan(
         count = None if asked.max_kl and asked.file and not asked.tokens else lengths[0]
         tokens = texts.first_tokens(text, tokenizer, config, count)
         if asked.max_kl is not None:
-            if len(tokens) < (least := 4 * asked.setting.step * BLOCK):
+            if isinstance(asked.setting, Calibration):
+                raise ValueError("for a calibration within a KL, use anchor-jax calibrate --max-kl")
+            if len(tokens) < (least := 4 * step * BLOCK):
                 raise ValueError(
                     f"--max-kl needs at least {least:,} tokens, got {len(tokens):,}: "
                     "on fewer, there is so little to drop that any setting would pass"
@@ -79,7 +82,7 @@ def plan(
                 jobs[name, len(tokens)] = functools.partial(_fidelity, tokens)
             else:
                 built = haystacks.build(
-                    name, tokenizer, text.content, length, asked.cases, asked.raw
+                    name, tokenizer, text.content, length, asked.cases, asked.raw, step
                 )
                 jobs[name, length] = answering(f"{name} at {length:,}", built)
     return jobs
@@ -91,11 +94,11 @@ def _fidelity(tokens: Any, model: Llama, store: Store) -> dict[str, Any]:
 
 def _search(tokens: Any, max_kl: float, model: Llama, store: Store) -> dict[str, Any]:
     config, scores = Judge(model, tokens, store).sparsest(max_kl)
-    limit = f"theta={config.theta}" if config.budget is None else f"budget={config.budget}"
     return {
         "tokens": len(tokens),
         "flags": as_flags(config),
-        "python": f'AnchorConfig(rule="{config.rule}", {limit}, step={config.step})',
+        "python": repr(config).replace("'", '"'),
+        "config": dataclasses.asdict(config),
         **scores,
     }
 
@@ -103,7 +106,9 @@ def _search(tokens: Any, max_kl: float, model: Llama, store: Store) -> dict[str,
 def _compare(tokens: Any, asked: Request, model: Llama, store: Store) -> dict[str, Any]:
     saved = comparison.activations(model, tokens, store)
     if asked.plots:
-        pictures.attention_map(saved, asked.setting, asked.plots / "attention-map.png")
+        pictures.attention_map(
+            saved, _for_one_head(asked.setting), asked.plots / "attention-map.png"
+        )
     densities = asked.compare or [0.3, 0.4, 0.55]
     return {
         "tokens": len(tokens),
@@ -111,14 +116,38 @@ def _compare(tokens: Any, asked: Request, model: Llama, store: Store) -> dict[st
     }
 
 
+def _for_one_head(setting: Setting) -> AnchorConfig:
+    return AnchorConfig(step=setting.config.step) if isinstance(setting, Calibration) else setting
+
+
+def decide(
+    asked: Request,
+    planned: dict[tuple[str, int | None], Job],
+    scores: dict[str, Any],
+    model: Llama,
+    store: Store,
+) -> dict[str, Any] | None:
+    """On the longest text that a KL was measured on, if any was."""
+    measured = [job for (name, _), job in planned.items() if name in ("fidelity", "search")]
+    if not measured:
+        return None
+    tokens = measured[-1].args[0]  # type: ignore[attr-defined]
+    if "search" in scores:
+        model = model.with_attention(AnchorConfig(**scores["search"]["config"]))
+    return decision.decide(model, tokens, scores, asked.max_kl, store)
+
+
 def draw(scores: dict[str, Any], model: str, setting: str, folder: Path) -> None:
     if "fidelity" in scores:
         length, longest = list(scores["fidelity"].items())[-1]
         title = f"{model}, {length} tokens, {setting}"
         pictures.density_by_head(longest, title, folder / "density-by-head.png")
+        pictures.error_by_head(longest, title, folder / "error-by-head.png")
+        title = f"{model}, {setting}"
+        pictures.error_by_position(scores["fidelity"], title, folder / "error-by-position.png")
     if "needle" in scores:
         pictures.needle_grid(scores["needle"], f"{model}, {setting}", folder / "needle-grid.png")
     if result := scores.get("comparison"):
         pictures.against_density(
-            result, f"{model}, {result['tokens']} tokens", folder / "methods.png"
+            result, f"{model}, {result['tokens']} tokens", setting, folder / "methods.png"
         )

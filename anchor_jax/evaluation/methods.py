@@ -12,14 +12,16 @@ from collections.abc import Callable, Iterator
 import jax
 import jax.numpy as jnp
 
-from anchor_jax.core import estimate
+from anchor_jax.core.estimate import Blocks, Moments
 from anchor_jax.core.online_softmax import scores_of
 from anchor_jax.pallas_kernels.blocks import BLOCK
 
 STEP = 4
 GROUP = STEP * BLOCK
 _SLASHES_PER_COLUMN = 4
-_FLEX_TAU = 0.1
+_SLASH_TILE, _FIRST_COLUMNS, _NEAREST_DIAGONALS = 64, 30, 100
+_FLEX_TAU, _FLEX_LEAST_BLOCKS = 0.1, 4  # As in its README: a minimum budget of 512 tokens.
+_STRIDE = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,14 +76,11 @@ def anchor(strip: Strip, rule: str, anchored: bool = True, in_blocks: bool = Fal
     exact = jnp.concatenate([strip.scores[:, :BLOCK], strip.scores[:, strip.start - BLOCK :]], 1)
     anchors = exact.max(1) if rule == "mean" else jax.nn.logsumexp(exact, 1)
     centre = strip.key[BLOCK : strip.start - BLOCK].mean(0)
-    weights, level = estimate.pool(
-        rule,
+    weights, level = Blocks(
         strip.query[strip.start : strip.stop].reshape(STEP, BLOCK, 1, -1),
         jnp.ones((STEP, BLOCK), bool),
-        anchors.reshape(STEP, BLOCK, 1) * anchored,
-        jnp.zeros_like(centre),
-        centre,
-    )
+        Moments(centre, *jnp.zeros((2, len(centre)))),
+    ).pooled(rule, anchors.reshape(STEP, BLOCK, 1) * anchored)
     keys = strip.key[: strip.stop] - centre
     margins = sum(scores_of(w[:, 0], keys ** (p + 1)) for p, w in enumerate(weights)) - level
     if in_blocks:
@@ -95,34 +94,71 @@ def streaming(strip: Strip) -> jax.Array:
 
 
 def vertical_slash(strip: Strip) -> jax.Array:
-    """MInference's pattern: the columns and diagonals that the last 64 queries weigh most."""
-    columns, diagonals = (jnp.argsort(jnp.argsort(-x)) for x in _lines(strip, 64))
-    distance = jnp.maximum(strip.rows - strip.columns, 0)
-    rank = jnp.minimum(columns[: strip.stop] * _SLASHES_PER_COLUMN, diagonals[distance])
-    return jnp.where(strip.columns < BLOCK, jnp.inf, -rank)
+    """MInference: the columns and diagonals that the last 64 queries weigh most.
+
+    The first 30 columns and the nearest 100 diagonals always stay. Each 64 rows cover a diagonal
+    with a square of 64 keys.
+    """
+    columns, diagonals = (
+        _ranks(x.at[:always].set(jnp.inf)).astype(jnp.float32).at[:always].set(-jnp.inf)
+        for x, always in zip(_lines(strip, 64), (_FIRST_COLUMNS, _NEAREST_DIAGONALS), strict=True)
+    )
+    # Entry i is the best of the 64 diagonals up to i, which are those whose squares reach a key
+    # that lies i before the last of the 64 rows.
+    behind = [(_SLASH_TILE - 1, 0)]
+    covered = jax.lax.reduce_window(diagonals, jnp.inf, jax.lax.min, (_SLASH_TILE,), (1,), behind)
+    last_rows = strip.rows[_SLASH_TILE - 1 :: _SLASH_TILE]
+    by_slash = covered[jnp.maximum(last_rows - strip.columns, 0)].repeat(_SLASH_TILE, 0)
+    return -jnp.minimum(columns[: strip.stop] * _SLASHES_PER_COLUMN, by_slash)
 
 
 def flex_prefill(strip: Strip) -> jax.Array:
     """FlexPrefill: blocks, up to a share gamma of the estimated mass. The cut is `1 - gamma`.
 
-    A head whose pooled estimate predicts its last block's attention selects by that estimate.
-    Any other selects the columns and diagonals that its last block weighs most.
+    A head counts the single columns, and diagonals, that hold that share of its last block's
+    attention, and takes as many blocks of them as those would fill. If its pooled estimate predicts
+    that attention, it takes the minimum of them, and selects by the estimate instead.
     """
     count = len(strip.key) // BLOCK
     queries, keys = (x.reshape(count, BLOCK, -1).mean(1) for x in (strip.query, strip.key))
     pooled = jax.nn.softmax(scores_of(queries, keys), where=jnp.tri(count, dtype=bool))
-    columns, diagonals = (x.reshape(count, BLOCK).sum(1) for x in _lines(strip, BLOCK))
-    middle = (pooled[-1] + columns) / 2
-    divergence = sum(jax.scipy.special.rel_entr(x, middle).sum() for x in (pooled[-1], columns)) / 2
+    lines = _lines(strip, BLOCK)
+    true = lines[0].reshape(count, BLOCK).sum(1)
+    middle = (pooled[-1] + true) / 2
+    divergence = sum(jax.scipy.special.rel_entr(x, middle).sum() for x in (pooled[-1], true)) / 2
+    is_predicted = divergence < _FLEX_TAU**2
 
-    row, column = jnp.arange(count)[:, None], jnp.arange(count)
-    # A band of 128 diagonals crosses two blocks in each row of blocks.
-    bands = (_tail(diagonals)[jnp.maximum(row - column - shift, 0)] for shift in (0, 1))
-    by_lines = functools.reduce(jnp.maximum, bands, _tail(columns))
-    by_estimate = _tail(pooled.ravel() / count).reshape(count, count)
-    ranked = jnp.where(divergence < _FLEX_TAU**2, by_estimate, by_lines).at[:, 0].set(jnp.inf)
+    def by_block(shares: jax.Array) -> jax.Array:
+        ranks = _ranks(shares.reshape(count, BLOCK).sum(1).at[0].set(jnp.inf))
+        left = jnp.cumsum(jnp.sort(shares))[::-1]  # After the largest i shares.
+        earned = jnp.where(is_predicted, -jnp.inf, left[ranks * BLOCK - 1])
+        return jnp.where(ranks < _FLEX_LEAST_BLOCKS, jnp.inf, earned)
+
+    columns, diagonals = map(by_block, lines)
+    apart = jnp.maximum(jnp.arange(count)[:, None] - jnp.arange(count), 0)
+    by_estimate = (_tail(pooled.ravel()).reshape(count, count) - pooled) / count
+    ranked = jnp.maximum(columns, diagonals[apart])
+    ranked = jnp.maximum(ranked, jnp.where(is_predicted, by_estimate, -jnp.inf))
     mine = ranked[strip.start // BLOCK : strip.stop // BLOCK, : strip.stop // BLOCK]
     return mine.repeat(BLOCK, 0).repeat(BLOCK, 1)
+
+
+def x_attention(strip: Strip) -> jax.Array:
+    """XAttention: blocks, by a softmax of the mean scores on the antidiagonals of 8 x 8 squares.
+
+    Each block of queries takes its first block, its own, and then the heaviest, until they hold a
+    share of that softmax. The cut is what they may leave.
+    """
+    squares = strip.query[strip.start : strip.stop].reshape(GROUP // _STRIDE, _STRIDE, -1)
+    keys = strip.key[: strip.stop].reshape(strip.stop // _STRIDE, -1)
+    scores = scores_of(squares[:, ::-1].reshape(len(squares), -1), keys) / _STRIDE
+    weights = jax.nn.softmax(scores, where=strip.columns[::_STRIDE] <= strip.rows[::_STRIDE])
+    side = BLOCK // _STRIDE
+    shares = weights.reshape(STEP, side, -1, side).sum(3).mean(1)
+    blocks = strip.columns[::BLOCK]
+    is_forced = (blocks == 0) | (blocks == strip.rows[::BLOCK])
+    ranked = jnp.where(is_forced, jnp.inf, jax.vmap(_tail)(jnp.where(is_forced, 0, shares)))
+    return ranked.repeat(BLOCK, 0).repeat(BLOCK, 1)
 
 
 def best(strip: Strip, width: int) -> jax.Array:
@@ -140,6 +176,11 @@ def _lines(strip: Strip, last: int) -> tuple[jax.Array, jax.Array]:
     return weights.mean(0), by_distance.mean(0)
 
 
+def _ranks(x: jax.Array) -> jax.Array:
+    """0 for the largest."""
+    return jnp.argsort(jnp.argsort(-x))
+
+
 def _tail(shares: jax.Array) -> jax.Array:
     """Each share, plus all the smaller ones."""
     order = jnp.argsort(shares)
@@ -154,6 +195,7 @@ METHODS: dict[str, Method] = {
     "StreamingLLM": streaming,
     "vertical-slash": vertical_slash,
     "FlexPrefill": flex_prefill,
+    "XAttention": x_attention,
     "best stripes": functools.partial(best, width=1),
     "best blocks": functools.partial(best, width=BLOCK),
 }

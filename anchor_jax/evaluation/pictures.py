@@ -24,6 +24,26 @@ def density_by_head(scores: dict[str, Any], title: str, path: Path) -> None:
     figure.savefig(path)
 
 
+def error_by_head(scores: dict[str, Any], title: str, path: Path) -> None:
+    figure = plotting.figure(9, 3.6)
+    axes = figure.subplots()
+    image = axes.imshow(np.transpose(scores["error_by_head"]), vmin=0, aspect="auto", cmap="Reds")
+    axes.set(xlabel="layer", ylabel="query head", title=title)
+    figure.colorbar(image, label="relative error of the output")
+    figure.savefig(path)
+
+
+def error_by_position(by_length: dict[str, Any], title: str, path: Path) -> None:
+    figure = plotting.figure(9, 3.6)
+    axes = figure.subplots()
+    for length, scores in by_length.items():
+        edges = [*range(0, int(length), BLOCK), int(length)]
+        axes.stairs(scores["kl_by_block"], edges, label=f"{int(length):,} tokens")
+    axes.set(xlabel="position", ylabel="KL from dense, nats", title=title)
+    axes.legend()
+    figure.savefig(path)
+
+
 def needle_grid(by_length: dict[str, Any], title: str, path: Path) -> None:
     figure = plotting.figure(8, 3.6)
     figure.suptitle(title)
@@ -45,10 +65,12 @@ def needle_grid(by_length: dict[str, Any], title: str, path: Path) -> None:
     figure.savefig(path)
 
 
-def against_density(results: dict[str, Any], title: str, path: Path) -> None:
+def against_density(results: dict[str, Any], title: str, setting: str, path: Path) -> None:
     figure = plotting.figure(11, 4.6)
     figure.suptitle(f"{title}; the other methods are our reimplementations")
     left, right = figure.subplots(1, 2)
+    own = results["setting"]
+    right.plot(own["density"], own["kl"], "k*", markersize=14, label=setting)
     for name, result in results["methods"].items():
         style = {"linestyle": ":" if name.startswith("best") else "--" if "," in name else "-"}
         curve, points = result["curve"], result["points"]

@@ -7,11 +7,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from anchor_jax.core.config import with_defaults
 from anchor_jax.evaluation.cases import Case, common_start, summary
 from anchor_jax.evaluation.store import Store
 from anchor_jax.models import KVCache, Llama, Tokenizer, generate
+from anchor_jax.models.calibration import config_of
 from anchor_jax.models.runtime import prompts
+from anchor_jax.models.runtime.prefill import prefill
 from anchor_jax.pallas_kernels.blocks import BLOCK
 from anchor_jax.system import progress
 
@@ -19,12 +20,12 @@ from anchor_jax.system import progress
 class Answerer:
     """Greedy generation that prefills only what a prompt does not share with the one before.
 
-    It reuses whole groups alone, so every answer is that of a prefill in one pass.
+    It reuses whole groups before the last block alone, so every answer is that of one pass.
     """
 
     def __init__(self, model: Llama, longest: int) -> None:
         self._model = model
-        self._group = BLOCK * (4 if model.attention is None else model.attention.step)
+        self._group = BLOCK * (4 if model.attention is None else config_of(model.attention).step)
         self._capacity = min(prompts.bucket(longest), model.config.max_position_embeddings)
         # One compiled shape serves every cut, and stays large enough to fill a GPU.
         self._chunk = self._group * max(1, self._capacity // (16 * self._group))
@@ -32,14 +33,16 @@ class Answerer:
         self._held: list[int] = []
 
     def __call__(self, case: Case) -> np.ndarray:
-        cut = (len(case.prompt) - 1) // self._group * self._group
+        cut = max(len(case.prompt) - BLOCK, 0) // self._group * self._group
         shared = common_start(self._held, case.prompt[:cut]) // self._group * self._group
         cache, self._cache, self._held = self._cache, None, []
         if cache is not None:
             cache = dataclasses.replace(cache, lengths=jnp.full_like(cache.lengths, shared))
         if shared < cut:
             rest = [case.prompt[shared:cut]]
-            _, cache = self._model.prefill(rest, None, cache, self._capacity, self._chunk)
+            _, cache = prefill(
+                self._model, rest, None, cache, self._capacity, self._chunk, is_whole=False
+            )
         self._cache, self._held = cache, case.prompt[:cut]
         given = None if cache is None else cache.copy()
         (new,) = generate(
@@ -58,9 +61,9 @@ def score(
         "cases": len(cases),
         "metric": "+".join(sorted({x.metric for x in cases})),
     }
-    for kind, config in (("dense", None), ("sparse", with_defaults(model.attention))):
+    for kind, config in (("dense", None), ("sparse", model.attention)):
         answer = Answerer(model.with_attention(config), longest)
-        setting = config and (config, model.implementation)
+        setting = config and (dataclasses.astuple(config), model.implementation)
         for case, row in zip(progress.bar(cases, f"{name}, {kind}"), rows, strict=True):
             question = ("answer", setting, case.prompt, case.max_new_tokens)
             tokens = store.array(question, functools.partial(answer, case))

@@ -46,3 +46,25 @@ def first_tokens(
             f"{config.max_position_embeddings:,}; pass --tokens to use its start"
         )
     return prompts.aligned(config, [tokens[:count]], None)[0][0]
+
+
+def two_parts(
+    text: Text, tokenizer: Tokenizer, config: LlamaConfig, count: int | None
+) -> tuple[np.ndarray, np.ndarray, str]:
+    """A text's first tokens, as many others, and where those are from."""
+    whole = tokenizer.encode(text.content, special_tokens=False)
+    usual = min(DEFAULT_TOKENS, config.max_position_embeddings, len(whole))
+    first = first_tokens(text, tokenizer, config, count or usual)
+    others, source = whole[len(first) :], "the next tokens"
+    if len(others) < len(first):
+        if text.path is None:
+            raise ValueError(
+                f"the built-in text has {len(whole):,} tokens, too few to hold {len(first):,} out; "
+                "give a longer one with --file"
+            )
+        builtin = tokenizer.encode(read(None).content, special_tokens=False)
+        others, source = builtin[-len(first) :], "Python's language reference"
+    # Models lean on the token that the tokenizer puts first.
+    marked, plain = (tokenizer.encode("a", special_tokens=x) for x in (True, False))
+    others = [*marked[: marked.index(plain[0])], *others][: len(first)]
+    return first, prompts.aligned(config, [others], None)[0][0], source

@@ -1,6 +1,5 @@
 """The op: causal attention over a sink, a window and the selected stripes."""
 
-import dataclasses
 from typing import Any, Literal, overload
 
 import jax
@@ -10,7 +9,7 @@ from jax.typing import ArrayLike
 
 from anchor_jax import backends
 from anchor_jax.backends import Implementation
-from anchor_jax.core.config import AnchorConfig, limit_of, with_defaults
+from anchor_jax.core.config import AnchorConfig, by_theta, limit_of, probes_of, with_defaults
 from anchor_jax.core.mask import Mask
 from anchor_jax.core.stripes import Stripes
 from anchor_jax.core.tasks import (
@@ -37,6 +36,7 @@ def anchor_attention(
     q_offset: ArrayLike | None = ...,
     query_seq_lengths: ArrayLike | None = ...,
     key_value_seq_lengths: ArrayLike | None = ...,
+    head_thetas: ArrayLike | None = ...,
     stripes: Stripes | None = ...,
     implementation: Implementation = ...,
     return_residual: Literal[False] = ...,
@@ -54,6 +54,7 @@ def anchor_attention(
     q_offset: ArrayLike | None = ...,
     query_seq_lengths: ArrayLike | None = ...,
     key_value_seq_lengths: ArrayLike | None = ...,
+    head_thetas: ArrayLike | None = ...,
     stripes: Stripes | None = ...,
     implementation: Implementation = ...,
     return_residual: Literal[True],
@@ -70,6 +71,7 @@ def anchor_attention(
     q_offset: ArrayLike | None = None,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
+    head_thetas: ArrayLike | None = None,
     stripes: Stripes | None = None,
     implementation: Implementation = None,
     return_residual: bool = False,
@@ -91,8 +93,10 @@ def anchor_attention(
         query_seq_lengths: [B], counted from the array's first row.
         key_value_seq_lengths: [B], counted from position 0. Rows past either length come out as
             zeros, and nothing past either is read.
-        stripes: From `select_stripes`, for the same shapes and offset. Skips selection, so
-            `config` is not used.
+        head_thetas: [N], a theta for each query head, in place of the config's theta or budget.
+            It may be traced.
+        stripes: From `select_stripes`, for the same shapes and offset. Skips selection. There are
+            summaries if either call's `config` has them; the rest of this one is not used.
         implementation: "mosaic", "mosaic_mma" (or "triton") or "xla". None takes the best that
             fits and has not failed its check on this GPU.
         return_residual: Also return the log-sum-exp of the scores, float32 [B, T, N].
@@ -106,7 +110,10 @@ def anchor_attention(
     mask = checks.checked_mask(query, key, q_offset, query_seq_lengths, key_value_seq_lengths)
     options: Any = {"scale": scale, "implementation": implementation}
     if stripes is None:
-        attended = attend(query, key, value, mask, config, **options)
+        config, limit = limit_for(query, config, head_thetas)
+        attended = attend(query, key, value, mask, config, limit=limit, **options)
+    elif head_thetas is not None:
+        raise ValueError("head_thetas selects stripes, so give it to select_stripes instead")
     else:
         attended = _attend_on(stripes, query, key, value, mask, config, **options)
     return (attended.out, attended.lse) if return_residual else attended.out
@@ -121,6 +128,7 @@ def select_stripes(
     q_offset: ArrayLike | None = None,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
+    head_thetas: ArrayLike | None = None,
     implementation: Implementation = None,
 ) -> Stripes:
     """The stripes that `anchor_attention` would use, given the same arguments.
@@ -130,10 +138,20 @@ def select_stripes(
     """
     checks.check_arrays(query, key, None)
     mask = checks.checked_mask(query, key, q_offset, query_seq_lengths, key_value_seq_lengths)
+    config, limit = limit_for(query, config, head_thetas)
     plan = plan_for(query, mask, config, scale, implementation)
-    task = Select(query, key, mask, _limits(query, limit_of(config)))
+    task = Select(query, key, mask, _limits(query, limit))
     words = _run(lax.stop_gradient(task), plan, implementation)
-    return Stripes(words, mask, plan.step, query.shape[1], key.shape[1])
+    return Stripes(words, mask, plan.step, query.shape[1], key.shape[1], plan.summaries)
+
+
+def limit_for(
+    query: jax.Array, config: AnchorConfig, head_thetas: ArrayLike | None
+) -> tuple[AnchorConfig, Any]:
+    """The config, and the `limit` of `attend`."""
+    if head_thetas is None:
+        return config, limit_of(config)
+    return by_theta(config), checks.checked_per_head("head_thetas", head_thetas, query.shape[2])
 
 
 def attend(
@@ -149,7 +167,7 @@ def attend(
 ) -> Attended:
     """`anchor_attention` on checked arrays, with all its results.
 
-    A `limit`, which may be traced, stands in for the config's theta or budget.
+    A `limit`, a scalar or [N] that may be traced, stands in for the config's theta or budget.
     """
     plan = plan_for(query, mask, config, scale, implementation)
     limits = _limits(query, limit_of(config) if limit is None else limit)
@@ -167,7 +185,8 @@ def plan_for(
     config = with_defaults(config)
     groups = checks.count_groups(query.shape[1], mask, config.step * BLOCK)
     scoring = checks.checked_scoring(scale, query.shape[-1])
-    return Plan(config.rule, config.step, config.budget is not None, scoring, groups)
+    by_budget, probes = config.budget is not None, probes_of(config)
+    return Plan(config.rule, config.step, by_budget, scoring, groups, probes, config.summaries)
 
 
 def _attend_on(
@@ -182,7 +201,8 @@ def _attend_on(
 ) -> Attended:
     if not isinstance(stripes, Stripes):
         raise TypeError(f"stripes must come from select_stripes, got {type(stripes).__name__}")
-    config = dataclasses.replace(with_defaults(config), step=stripes._step)
+    summaries = with_defaults(config).summaries or stripes._summaries
+    config = AnchorConfig(step=stripes._step, summaries=summaries)
     plan, words = plan_for(query, mask, config, scale, implementation), stripes._words
     made_for = (words.shape[0], stripes._queries, words.shape[1], stripes._keys)
     if made_for != (wanted := (*query.shape[:3], key.shape[1])):
@@ -199,4 +219,4 @@ def _attend_on(
 
 
 def _limits(query: jax.Array, limit: jax.Array | float) -> jax.Array:
-    return jnp.full(len(query), limit, jnp.float32)
+    return jnp.full((len(query), query.shape[2]), limit, jnp.float32)

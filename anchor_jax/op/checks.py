@@ -58,6 +58,21 @@ def checked_scoring(scale: float | None, head_dim: int) -> Scoring:
     return Scoring(float(scale))
 
 
+def checked_per_head(name: str, x: ArrayLike, heads: int) -> jax.Array:
+    """float32 [N]."""
+    known = known_value(x)
+    array = jnp.asarray(x) if known is None else known
+    if not (jnp.issubdtype(array.dtype, jnp.floating) or jnp.issubdtype(array.dtype, jnp.integer)):
+        raise TypeError(f"{name} must hold numbers, got {array.dtype}")
+    if array.shape != (heads,):
+        raise ValueError(
+            f"{name} must have shape ({heads},), one for each query head, got {array.shape}"
+        )
+    if known is not None and np.isnan(known).any():
+        raise ValueError(f"{name} must hold no NaN, got {known.tolist()}")
+    return jnp.asarray(array, jnp.float32)
+
+
 def checked_mask(
     query: jax.Array,
     key: jax.Array,

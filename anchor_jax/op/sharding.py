@@ -38,7 +38,8 @@ def answer_from(task: Task, results: Sequence[jax.Array]) -> Answer:
 def _layout(task: Task, batch: Any, heads: Any, make: Callable[..., Any]) -> tuple[Any, Any]:
     """`make(axes...)` for every input and result, given the axes of the batch and the heads."""
     rows, lists = make(batch, None, heads, None), make(batch, heads, None, None)
-    by_name = {"mask": Mask(make(batch), make(batch)), "limit": make(batch), "words": lists}
+    by_name = {"mask": Mask(make(batch), make(batch)), "words": lists}
+    by_name["limit"] = make(batch, heads)
     attended = Attended(rows, make(batch, None, heads), make(batch, heads, None))
     given = type(task)(*(by_name.get(name, rows) for name in task._fields))
     return given, lists if isinstance(task, Select) else attended

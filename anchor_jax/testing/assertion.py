@@ -7,10 +7,10 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from anchor_jax.core.config import AnchorConfig, with_defaults
+from anchor_jax.core.config import AnchorConfig, probes_of, with_defaults
 from anchor_jax.op import checks
 from anchor_jax.testing import reference
-from anchor_jax.testing.verify import MismatchError, Tolerance
+from anchor_jax.testing.verify import MismatchError, Tolerance, of_head
 
 
 def reference_attention(
@@ -23,6 +23,7 @@ def reference_attention(
     q_offset: ArrayLike | None = None,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
+    head_thetas: ArrayLike | None = None,
 ) -> np.ndarray:
     """What `anchor_attention` computes, in float64 NumPy. Its time grows with T * S.
 
@@ -30,7 +31,9 @@ def reference_attention(
     """
     where = (q_offset, query_seq_lengths, key_value_seq_lengths)
     out = np.zeros(np.shape(query))
-    for b, n, (rows,) in _outputs(query, key, value, config, scale, where, slacks=(0,)):
+    for b, n, (rows,) in _outputs(
+        query, key, value, config, scale, where, head_thetas, slacks=(0,)
+    ):
         out[b, : len(rows), n] = rows
     return out
 
@@ -46,6 +49,7 @@ def assert_matches_reference(
     q_offset: ArrayLike | None = None,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
+    head_thetas: ArrayLike | None = None,
 ) -> None:
     """Raises `AssertionError` unless `function(query, key, value)` is anchor attention.
 
@@ -59,7 +63,7 @@ def assert_matches_reference(
     where = (q_offset, query_seq_lengths, key_value_seq_lengths)
     tolerance = Tolerance.of(getattr(query, "dtype", None))
     slacks = (0, -tolerance.nats, tolerance.nats)
-    wanted = list(_outputs(query, key, value, config, scale, where, slacks))
+    wanted = list(_outputs(query, key, value, config, scale, where, head_thetas, slacks))
     got = np.asarray(function(query, key, value), np.float64)
     if got.shape != query.shape:
         raise MismatchError(f"the output must have query's shape, {query.shape}, got {got.shape}")
@@ -81,13 +85,17 @@ def _outputs(
     config: AnchorConfig,
     scale: float | None,
     where: tuple[Any, Any, Any],
+    head_thetas: Any,
     slacks: tuple[float, ...],
 ) -> Iterator[tuple[int, int, list[np.ndarray]]]:
     """Each sequence and head, with its real rows' output under each slack."""
     checks.check_arrays(query, key, value)
     checks.checked_mask(query, key, *where)
     config, scale = with_defaults(config), checks.checked_scoring(scale, query.shape[3]).scale
+    if head_thetas is not None:
+        checks.checked_per_head("head_thetas", head_thetas, query.shape[2])
     query, key, value = jax.device_get((query, key, value))
     for b, n, kv, head in reference.heads(query, key, config.step, scale, *where):
-        stripes = (head.select(config.rule, config.theta, config.budget, x) for x in slacks)
-        yield b, n, [head.attend(value[b, :, kv], x)[0] for x in stripes]
+        own = of_head(config, head_thetas, n)
+        stripes = (head.select(own.rule, own.theta, own.budget, probes_of(own), x) for x in slacks)
+        yield b, n, [head.attend(value[b, :, kv], x, config.summaries)[0] for x in stripes]

@@ -38,22 +38,48 @@ class Head:
         scores = self._scaled(positions) @ self.key[keys].astype(np.float64).T
         return np.where(is_seen & (keys <= positions[:, None]), scores, -np.inf)
 
-    def margins(self, rule: str, start: int, positions: np.ndarray) -> np.ndarray:
+    def margins(
+        self, rule: str, start: int, positions: np.ndarray, by_budget: bool = False
+    ) -> np.ndarray:
         """`estimate - anchor` for each block of a group and each candidate."""
-        candidates = self.key[BLOCK : max(start - BLOCK, BLOCK)].astype(np.float64)
-        margins = []
-        for block in np.unique(positions // BLOCK):
-            rows = positions[positions // BLOCK == block]
-            scores, queries = self.scores(rows), self._scaled(rows)
+        candidates, margins = self._candidates(start), []
+        for rows in _blocks(positions):
+            queries, anchors = self._scaled(rows), self._anchors(rule, rows)
             estimate = candidates @ queries.mean(0)
-            anchors = scores.max(1) if rule == "mean" else _log_sum_exp(scores)
             if rule == "variance" and len(candidates):
                 estimate += 0.5 * (candidates - candidates.mean(0)) ** 2 @ queries.var(0)
+                if by_budget:
+                    reach = queries @ candidates.mean(0) - anchors
+                    gap = _log_sum_exp(reach[None])[0] - np.log(len(rows)) - reach.mean()
+                    estimate += max(gap - 0.5, 0)
             margins.append(estimate - anchors.mean())
         return np.array(margins)
 
+    def probed(
+        self, rule: str, start: int, positions: np.ndarray, count: int, slack: float
+    ) -> np.ndarray:
+        """For each candidate, the largest `score - anchor` among the group's probes."""
+        candidates = self._candidates(start)
+        best = np.full(len(candidates), -np.inf)
+        for rows in _blocks(positions) if len(candidates) else ():
+            queries, anchors = self._scaled(rows), self._anchors(rule, rows)
+            spread = (queries - queries.mean(0)) ** 2 @ candidates.var(0)
+            risk = queries @ candidates.mean(0) - anchors + 3 * np.sqrt(spread)
+            ranked = np.argsort(-risk, kind="stable")
+            chosen = ranked[:count]
+            if slack and len(rows) > count:  # Rows that nearly tie may be taken or left.
+                chosen = risk >= risk[ranked[count - (slack > 0)]] - slack
+            margins = queries[chosen] @ candidates.T - anchors[chosen, None]
+            best = np.maximum(best, margins.max(0, initial=-np.inf))
+        return best
+
     def select(
-        self, rule: str, theta: float | None, budget: float | None, slack: float = 0.0
+        self,
+        rule: str,
+        theta: float | None,
+        budget: float | None,
+        probes: int = 0,
+        slack: float = 0.0,
     ) -> np.ndarray:
         """The stripes, bool [groups, S].
 
@@ -61,27 +87,51 @@ class Head:
         """
         stripes = np.zeros((len(self.groups()), len(self.key)), bool)
         for kept, (start, positions) in zip(stripes, self.groups(), strict=True):
-            margins = self.margins(rule, start, positions)
-            limit = theta if budget is None else _theta_within(margins, budget, slack)
+            margins = self.margins(rule, start, positions, budget is not None)
+            limit: Any = theta if budget is None else _theta_within(margins, budget, slack)
             dropped = (-(margins + slack) > limit).all(0)
+            if probes:
+                least = np.log(BLOCK) - limit if budget is None else np.log(budget)
+                dropped &= self.probed(rule, start, positions, probes, slack) + slack < least
             kept[BLOCK : BLOCK + len(dropped)] = ~dropped
         return stripes
 
-    def attend(self, value: np.ndarray, stripes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def attend(
+        self, value: np.ndarray, stripes: np.ndarray, summaries: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The output [T, D] and the log-sum-exp [T], on `stripes` [groups, S]."""
         out, lse = np.zeros(self.query.shape), np.zeros(len(self.query))
-        for kept, (_, positions) in zip(stripes, self.groups(), strict=False):
-            rows = positions - self.offset
-            out[rows], lse[rows] = self.attend_rows(value, positions, kept)
+        for kept, (start, positions) in zip(stripes, self.groups(), strict=False):
+            candidates = self._candidates(start)
+            dropped = BLOCK + np.flatnonzero(~kept[BLOCK : BLOCK + len(candidates)])
+            for block in _blocks(positions):
+                scores = self.scores(block, kept)
+                values = value[: scores.shape[1]].astype(np.float64)
+                if summaries and len(dropped):
+                    score, mean = self._summary(block, candidates, dropped, value)
+                    scores, values = np.column_stack([scores, score]), np.vstack([values, mean])
+                rows = block - self.offset
+                lse[rows] = _log_sum_exp(scores)
+                out[rows] = np.exp(scores - lse[rows, None]) @ values
         return out, lse
 
-    def attend_rows(
-        self, value: np.ndarray, positions: np.ndarray, stripes: np.ndarray
+    def _summary(
+        self, block: np.ndarray, candidates: np.ndarray, dropped: np.ndarray, value: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """`attend` for some rows of one group, whose `stripes` are [S]."""
-        scores = self.scores(positions, stripes)
-        lse = _log_sum_exp(scores)
-        return np.exp(scores - lse[:, None]) @ value[: scores.shape[1]].astype(np.float64), lse
+        """Each row's score for the block's summary, and its value."""
+        queries, keys = self._scaled(block), self.key[dropped].astype(np.float64)
+        scores, away = keys @ queries.mean(0), queries - queries.mean(0)
+        lse = _log_sum_exp(scores[None])[0]
+        weights = np.exp(scores - lse)
+        score = lse + away @ (weights @ keys) + 0.5 * np.log1p(away**2 @ candidates.var(0))
+        return score, weights @ value[dropped].astype(np.float64)
+
+    def _candidates(self, start: int) -> np.ndarray:
+        return self.key[BLOCK : max(start - BLOCK, BLOCK)].astype(np.float64)
+
+    def _anchors(self, rule: str, rows: np.ndarray) -> np.ndarray:
+        scores = self.scores(rows)
+        return scores.max(1) if rule == "mean" else _log_sum_exp(scores)
 
     def _scaled(self, positions: np.ndarray) -> np.ndarray:
         return self.scale * self.query[positions - self.offset].astype(np.float64)
@@ -104,6 +154,10 @@ def heads(
     for b, n in np.ndindex(batch_size, count):
         kv, factor = n // (count // key.shape[2]), scale or head_dim**-0.5
         yield b, n, kv, Head(query[b, : rows[b], n], key[b, :, kv], step, factor, offsets[b])
+
+
+def _blocks(positions: np.ndarray) -> list[np.ndarray]:
+    return [positions[positions // BLOCK == block] for block in np.unique(positions // BLOCK)]
 
 
 def _log_sum_exp(scores: np.ndarray) -> np.ndarray:

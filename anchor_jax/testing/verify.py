@@ -12,7 +12,7 @@ import numpy as np
 
 from anchor_jax.backends import Implementation
 from anchor_jax.core import bits
-from anchor_jax.core.config import AnchorConfig, with_defaults
+from anchor_jax.core.config import AnchorConfig, probes_of, with_defaults
 from anchor_jax.core.geometry import ceil_div
 from anchor_jax.core.stripes import Stripes
 from anchor_jax.op.attention import anchor_attention, select_stripes
@@ -54,6 +54,7 @@ def verify(
     implementation: Implementation,
     *,
     fused: bool = False,
+    head_thetas: Any = None,
     watch: Callable[[], contextlib.AbstractContextManager[None]] | None = None,
     **where: Any,
 ) -> Verified:
@@ -63,7 +64,8 @@ def verify(
     `watch` is entered for the run alone, after the compile.
     """
     where = {name: np.asarray(x, np.int32) for name, x in where.items()}
-    arguments = (query, key, value, where, config, implementation, fused)
+    thetas = None if head_thetas is None else np.asarray(head_thetas, np.float32)
+    arguments = (query, key, value, where, thetas, config, implementation, fused)
     if watch is not None:
         _run.lower(*arguments).compile()  # The call below finds it in JAX's cache.
     with (watch or contextlib.nullcontext)():
@@ -73,11 +75,11 @@ def verify(
     for b, n, kv, head in reference.heads(queries, keys, config.step, **where):
         rows = len(head.query)
         groups, place = len(head.groups()), f"sequence {b}, head {n}"
-        check_stripes(head, config, tolerance, mask[b, n, :groups], place)
+        check_stripes(head, of_head(config, thetas, n), tolerance, mask[b, n, :groups], place)
         _require(not mask[b, n, groups:].any(), f"{place}: a group with no real row has stripes")
         is_zero = not (out[b, rows:, n].any() or lse[b, rows:, n].any())
         _require(is_zero, f"{place}: rows past the length are not zero")
-        want_out, want_lse = head.attend(values[b, :, kv], mask[b, n])
+        want_out, want_lse = head.attend(values[b, :, kv], mask[b, n], config.summaries)
         error = relative_error(out[b, :rows, n], want_out)
         _require(error <= tolerance.output, f"{place}: the output is off by {error:.2g}")
         off = np.abs(lse[b, :rows, n] - want_lse).max(initial=0)
@@ -92,21 +94,22 @@ def _run(
     key: jax.Array,
     value: jax.Array,
     where: dict[str, Any],
+    thetas: jax.Array | None,
     config: AnchorConfig,
     implementation: Implementation,
     fused: bool,
 ) -> Any:
     common: dict[str, Any] = {"config": config, "implementation": implementation, **where}
-    stripes = select_stripes(query, key, **common)
-    given = None if fused else stripes
-    attended = anchor_attention(query, key, value, stripes=given, return_residual=True, **common)
+    stripes = select_stripes(query, key, head_thetas=thetas, **common)
+    common |= {"head_thetas": thetas} if fused else {"stripes": stripes}
+    attended = anchor_attention(query, key, value, return_residual=True, **common)
     return stripes.mask(), stripes.density, *attended
 
 
 def verify_samples(
     arrays: tuple[jax.Array, ...], out: jax.Array, stripes: Stripes, config: AnchorConfig
 ) -> float:
-    """Holds the stripes of three groups, and 16 rows of each, to the reference."""
+    """Holds the stripes and the output of three groups to the reference."""
     (query, key, value), config = arrays, with_defaults(config)
     _, length, heads, head_dim = query.shape
     random, tolerance = np.random.default_rng(0), Tolerance.of(query.dtype)
@@ -120,11 +123,16 @@ def verify_samples(
         )
         mask = np.asarray(bits.unpack(stripes._words[0, n, group], length))
         check_stripes(head, config, tolerance, mask[None], f"head {n}, group {group}")
-        rows = np.unique(random.choice(rows, 16))
-        want, _ = head.attend_rows(values, rows, mask)
+        want, _ = head.attend(values, mask[None], config.summaries)
         errors.append(relative_error(np.asarray(out[0, rows, n]), want))
     _require(np.max(errors) <= tolerance.output, f"sampled rows are off by {np.max(errors):.2g}")
     return max(errors)
+
+
+def of_head(config: AnchorConfig, head_thetas: Any, head: int) -> AnchorConfig:
+    if head_thetas is None:
+        return with_defaults(config)
+    return dataclasses.replace(config, theta=float(head_thetas[head]), budget=None)
 
 
 def check_stripes(
@@ -132,7 +140,7 @@ def check_stripes(
 ) -> None:
     """The stripes must lie between those of estimates a little lower and a little higher."""
     fewest, most = (
-        head.select(config.rule, config.theta, config.budget, slack)
+        head.select(config.rule, config.theta, config.budget, probes_of(config), slack)
         for slack in (-tolerance.nats, tolerance.nats)
     )
     missing, extra = (fewest & ~mask).sum(), (mask & ~most).sum()

@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from anchor_jax import AnchorConfig, anchor_attention, select_stripes
+from anchor_jax import anchor_attention, select_stripes
 from anchor_jax.core.mask import Mask
 from anchor_jax.models import Llama
-from anchor_jax.models.decoder.forward import Strategy, forward, logits_of
+from anchor_jax.models.calibration import Calibration, Setting, config_of
+from anchor_jax.models.decoder.forward import forward, logits_of
+from anchor_jax.models.decoder.strategy import Strategy, limits_of
 from anchor_jax.models.weights.checkpoint import Weights
 from anchor_jax.pallas_kernels.blocks import BLOCK, pad_to
 from anchor_jax.system import progress
@@ -31,17 +33,23 @@ def holding_loss(
 ) -> tuple[jax.Array, jax.Array | None]:
     """`loss` on the `held` stripes, or on its own if None; and the bits of those that it used."""
     model = merge(tuned, frozen)
-    if (config := _sparsity(model, batch)) is None:
+    if (setting := _sparsity(model, batch)) is None:
         return loss(tuned, frozen, batch), None
 
-    def attend(query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask, words: Any) -> Any:
+    def attend(query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask, given: Any) -> Any:
+        words, thetas = given[0], None if given[1] is None else given[1][0]
         shared: Any = {"key_value_seq_lengths": mask.stop, "implementation": model.implementation}
-        stripes = select_stripes(query, key, config=config, **shared)
+        stripes = select_stripes(
+            query, key, config=config_of(setting), head_thetas=thetas, **shared
+        )
         if words is not None:  # Then the selection is dead code, and is not compiled.
             stripes = dataclasses.replace(stripes, _words=words)
         return anchor_attention(query, key, value, stripes=stripes, **shared), stripes._words
 
-    hidden, _, used = forward(model, batch.tokens, batch.counts, strategy=Strategy(attend, held))
+    strategy = Strategy(
+        attend, (held, limits_of(model) if isinstance(setting, Calibration) else None)
+    )
+    hidden, _, used = forward(model, batch.tokens, batch.counts, strategy=strategy)
     return _losses_of(model, hidden, batch).sum() / (batch.targets >= 0).sum(), used
 
 
@@ -52,10 +60,10 @@ def completion_losses(model: Llama, batch: Batch) -> jax.Array:
     return _losses_of(model, forward(model, batch.tokens, batch.counts).hidden, batch)
 
 
-def _sparsity(model: Llama, batch: Batch) -> AnchorConfig | None:
+def _sparsity(model: Llama, batch: Batch) -> Setting | None:
     """One group has no candidates, so dense attention is the same, and does not pad to a group."""
-    config = model.attention
-    return config if config is not None and batch.tokens.shape[1] > config.step * BLOCK else None
+    setting = model.attention
+    return setting if setting and batch.tokens.shape[1] > config_of(setting).step * BLOCK else None
 
 
 def _losses_of(model: Llama, hidden: jax.Array, batch: Batch) -> jax.Array:

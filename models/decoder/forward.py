@@ -1,7 +1,6 @@
 """One pass over the layers, scanned so that compile time does not grow with depth."""
 
 import functools
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import jax
@@ -11,25 +10,16 @@ from jax import lax
 from anchor_jax.core.cache import KVCache
 from anchor_jax.core.mask import Mask
 from anchor_jax.models import parallel
+from anchor_jax.models.calibration import Calibration
 from anchor_jax.models.decoder import layers
 from anchor_jax.models.decoder.layers import Linear
+from anchor_jax.models.decoder.strategy import Strategy, sparse
 
 if TYPE_CHECKING:
     from anchor_jax.models.decoder.llama import Llama
 
 # From position 0; after what the cache holds; or that, densely, for a few rows.
 type Mode = Literal["start", "continue", "decode"]
-
-
-class Strategy(NamedTuple):
-    """Replaces every layer's attention.
-
-    `attend(query, key, value, mask, given)` gets the rotated query and key, and its layer's slice
-    of `per_layer`. It returns the output and any records. Both of those have the heads as axis 1.
-    """
-
-    attend: Callable[[jax.Array, jax.Array, jax.Array, Mask, Any], tuple[jax.Array, Any]]
-    per_layer: Any = None
 
 
 class Pass(NamedTuple):
@@ -46,8 +36,14 @@ def forward(
     *,
     mode: Mode = "start",
     strategy: Strategy | None = None,
+    recompute: bool = False,
 ) -> Pass:
-    """Runs the first `counts` [B] of `tokens` [B, T], and puts them in `cache` if there is one."""
+    """Runs the first `counts` [B] of `tokens` [B, T], and puts them in `cache` if there is one.
+
+    With `recompute`, a gradient keeps only each layer's input.
+    """
+    if strategy is None and isinstance(model.attention, Calibration) and mode != "decode":
+        strategy = sparse(model)
     axis = parallel.axis_of(model.mesh)
     cache_specs = None if cache is None else parallel.cache_specs(axis)
     by_head: Any = jax.P(None, None, axis)
@@ -59,11 +55,16 @@ def forward(
     )
     attend, per_layer = strategy or (None, None)
     return parallel.on_shards(
-        functools.partial(_on_one_device, mode=mode, attend=attend),
+        functools.partial(_on_one_device, mode=mode, recompute=recompute),
         model.mesh,
-        (model_specs, whole, whole, cache_specs, by_head),
+        (model_specs, whole, whole, cache_specs, whole, by_head),
         Pass(whole, cache_specs, by_head),
-    )(model, tokens, counts, cache, per_layer)
+    )(model, tokens, counts, cache, attend and _as_pytree(attend), per_layer)
+
+
+def _as_pytree(function: Any) -> Any:
+    is_one = isinstance(function, jax.tree_util.Partial)
+    return function if is_one else jax.tree_util.Partial(function)
 
 
 def logits_of(model: "Llama", hidden: jax.Array) -> jax.Array:
@@ -77,10 +78,11 @@ def _on_one_device(
     tokens: jax.Array,
     counts: jax.Array,
     cache: KVCache | None,
+    attend: Any,
     per_layer: Any,
     *,
     mode: Mode,
-    attend: Any,
+    recompute: bool,
 ) -> Pass:
     def one_layer(carry: tuple[jax.Array, Any], scanned: Any) -> tuple[Any, Any]:
         (x, cache), (number, layer, given), records = carry, scanned, []
@@ -107,5 +109,7 @@ def _on_one_device(
     x = x.get(mode="fill", wrap_negative_indices=False)
     # The whole cache is carried, not scanned over, so that XLA updates it in place.
     scanned = (jnp.arange(model.config.num_hidden_layers), model.layers, per_layer)
-    (x, cache), records = lax.scan(one_layer, (x, cache), scanned)
+    (x, cache), records = lax.scan(
+        jax.checkpoint(one_layer) if recompute else one_layer, (x, cache), scanned
+    )
     return Pass(x, cache, records)

@@ -18,6 +18,8 @@ from anchor_jax import backends
 from anchor_jax.backends import Implementation
 from anchor_jax.core.cache import KVCache
 from anchor_jax.core.config import AnchorConfig
+from anchor_jax.models import calibration
+from anchor_jax.models.calibration import Calibration, Setting, config_of
 from anchor_jax.models.config import LlamaConfig, token_ids
 from anchor_jax.models.decoder.forward import forward, logits_of
 from anchor_jax.models.decoder.layers import Layers, Linear, RMSNorm
@@ -48,7 +50,7 @@ class Llama(nnx.Module):
         self,
         config: LlamaConfig,
         weights: checkpoint.Weights | None = None,
-        attention: AnchorConfig | None = AnchorConfig(),
+        attention: Setting | None = AnchorConfig(),
         implementation: Implementation = None,
         mesh: Mesh | None = None,
         *,
@@ -73,7 +75,15 @@ class Llama(nnx.Module):
             raise ValueError(f"weights lacks {sorted(missing)}")
         self.config, self.mesh = nnx.static(config), nnx.static(mesh)
         self.embed_tokens = nnx.Param(weights["embed_tokens.weight"])
-        self.layers = Layers(config, weights, attention, implementation, mesh)
+        calibration.check_shape(attention, config)
+        self._calibration = nnx.static(attention if isinstance(attention, Calibration) else None)
+        self.layers = Layers(
+            config,
+            weights,
+            None if attention is None else config_of(attention),
+            implementation,
+            mesh,
+        )
         self.norm = RMSNorm(weights, "norm", config.rms_norm_eps)
         head = weights.get("lm_head.weight")
         self.lm_head = nnx.data(None if head is None else nnx.Param(head))
@@ -83,7 +93,7 @@ class Llama(nnx.Module):
         cls,
         name_or_folder: str | os.PathLike[str],
         dtype: DTypeLike | None = None,
-        attention: AnchorConfig | None = AnchorConfig(),
+        attention: Setting | None = AnchorConfig(),
         implementation: Implementation = None,
         config_overrides: Mapping[str, Any] | None = None,
         *,
@@ -95,7 +105,7 @@ class Llama(nnx.Module):
         Args:
             name_or_folder: A folder with `config.json`, or a name on the hub.
             dtype: Of weights and activations. None is float32 on a CPU and bfloat16 elsewhere.
-            attention: How prefill selects stripes. None is dense attention.
+            attention: How prefill selects stripes: a config or a `Calibration`. None is dense.
             implementation: As in `anchor_attention`.
             config_overrides: Replaces entries of `config.json`, such as
                 `max_position_embeddings` or `rope_scaling`.
@@ -145,11 +155,11 @@ class Llama(nnx.Module):
         return weight.bits if isinstance(weight, Quantized) else None
 
     @property
-    def attention(self) -> AnchorConfig | None:
-        return self.layers.self_attn.config
+    def attention(self) -> Setting | None:
+        return self._calibration or self.layers.self_attn.config
 
     @attention.setter
-    def attention(self, attention: AnchorConfig | None) -> None:
+    def attention(self, attention: Setting | None) -> None:
         self._set_attention(attention, self.implementation)
 
     @property
@@ -160,13 +170,15 @@ class Llama(nnx.Module):
     def implementation(self, implementation: Implementation) -> None:
         self._set_attention(self.attention, implementation)
 
-    def _set_attention(self, config: AnchorConfig | None, implementation: Implementation) -> None:
-        _check_attention(config, implementation, self.dtype, self.config)
+    def _set_attention(self, setting: Setting | None, implementation: Implementation) -> None:
+        _check_attention(setting, implementation, self.dtype, self.config)
+        self._calibration = nnx.static(setting if isinstance(setting, Calibration) else None)
+        config = None if setting is None else config_of(setting)
         self.layers = copy.copy(self.layers)  # Another model may share them.
         self.layers.self_attn = module = copy.copy(self.layers.self_attn)
         module.config, module.implementation = nnx.static(config), nnx.static(implementation)
 
-    def with_attention(self, attention: AnchorConfig | None) -> "Llama":
+    def with_attention(self, attention: Setting | None) -> "Llama":
         """The same weights, not copied, under another setting. None is dense attention."""
         other = copy.copy(self)
         other.attention = attention
@@ -176,6 +188,7 @@ class Llama(nnx.Module):
         """float32 logits [B, T, vocab] for tokens [B, T]. It compiles once for each length."""
         ids, counts = prompts.aligned(self.config, tokens, None)
         prompts.check_fits(self.config, ids.shape[1])
+        calibration.warn_if_longer(self.attention, ids.shape[1])
         return _all_logits(self, ids, counts)
 
     def prefill(
@@ -187,6 +200,8 @@ class Llama(nnx.Module):
         chunk_size: int | None = None,
     ) -> tuple[jax.Array, KVCache]:
         """Runs prompts into a cache. It never builds [B, T, vocab].
+
+        Under a budget or a calibration, each sequence's last 128 new tokens attend to every key.
 
         Args:
             tokens: [B, T].
@@ -242,8 +257,12 @@ def checked_dtype(dtype: DTypeLike | None) -> np.dtype:
 
 
 def _check_attention(
-    attention: AnchorConfig | None, implementation: Implementation, dtype: Any, config: LlamaConfig
+    attention: Setting | None, implementation: Implementation, dtype: Any, config: LlamaConfig
 ) -> None:
-    if not (attention is None or isinstance(attention, AnchorConfig)):
-        raise TypeError(f"attention must be an AnchorConfig or None, got {attention!r}")
+    if not (attention is None or isinstance(attention, AnchorConfig | Calibration)):
+        raise TypeError(
+            "attention must be an AnchorConfig or None, or a Calibration.load(path), "
+            f"got {attention!r}"
+        )
+    calibration.check_shape(attention, config)
     backends.check(implementation, dtype, config.head_dim)

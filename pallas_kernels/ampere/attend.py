@@ -52,7 +52,6 @@ def attend_lists(
                 options.scale_rows(result, decay),
                 weights.astype(dtype),
                 values.at[work.moves.afresh(rem(tile, stages))],
-                transposed=False,
             )
             return ids, result, top, total
 

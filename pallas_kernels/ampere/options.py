@@ -37,7 +37,7 @@ class Options(options.Options):
         return total
 
     def multiply_add(
-        self, total: jax.Array, a: jax.Array | Ref, b: Ref, *, transposed: bool
+        self, total: jax.Array, a: jax.Array | Ref, b: Ref, *, transposed: bool = False
     ) -> jax.Array:
         """`total + a @ b`, or `total + a @ b.T`."""
         if self.interpret:

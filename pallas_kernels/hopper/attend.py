@@ -159,8 +159,8 @@ class _Consumer:
         state = lax.fori_loop(edge, work.tiles, functools.partial(self._tile, masked=True), state)
 
         (*strips, last), values = state.strips, self.values.at[ring.slot(work.tiles)]
-        add = pl.run_state(lambda acc: plgpu.wgmma(acc, state.weights, values))
-        return [*strips, last._replace(result=add(plgpu.ACC.init(last.result)))]
+        result = self.options.multiply_add(last.result, state.weights, values)
+        return [*strips, last._replace(result=result)]
 
     def _start(self) -> _State:
         """The first strip's first turn, before which there is none."""

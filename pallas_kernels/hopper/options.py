@@ -34,3 +34,6 @@ class Options(options.Options):
 
         rows, columns = (x.shape[0] for x in pairs[0])
         return pl.run_scoped(multiply, plgpu.ACC((rows, columns), jnp.float32))
+
+    def multiply_add(self, total: jax.Array, a: jax.Array, b: Ref) -> jax.Array:
+        return pl.run_state(lambda acc: plgpu.wgmma(acc, a, b))(plgpu.ACC.init(total))

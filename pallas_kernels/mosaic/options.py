@@ -13,6 +13,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from anchor_jax.pallas_kernels.blocks import BLOCK, Ref
 from anchor_jax.pallas_kernels.mosaic import ptx, standins
 
+THREAD_BLOCKS = 4 * 132  # Four for each SM of an H100, so that the last wave is a small part.
+
 
 class Tiling(NamedTuple):
     """Of the attention kernel. It changes a result only by rounding."""
@@ -47,6 +49,10 @@ class Options(abc.ABC):
     @abc.abstractmethod
     def scores(self, *pairs: tuple[jax.Array | Ref, Ref]) -> jax.Array:
         """The sum of `a @ b.T` over the pairs, in float32. Each `b` is in shared memory."""
+
+    @abc.abstractmethod
+    def multiply_add(self, total: jax.Array, a: jax.Array, b: Ref) -> jax.Array:
+        """`total + a @ b`, with `b` in shared memory."""
 
     def tilings(self, head_dim: int, step: int) -> list[Tiling]:
         """What the sweep tries, the default first. Only rows of one group can share a gather."""

@@ -32,10 +32,9 @@ from anchor_jax.pallas_kernels.mosaic.layouts import (
     iota,
     swizzled,
 )
-from anchor_jax.pallas_kernels.mosaic.options import Options
+from anchor_jax.pallas_kernels.mosaic.options import THREAD_BLOCKS, Options
 
 _SLICES = 4
-_THREAD_BLOCKS = 4 * 132  # Four for each SM of an H100, so that the last wave is a small part.
 MOST_KEYS = 1 << 19  # That one thread block sees.
 
 
@@ -102,7 +101,7 @@ class Sweep:
     @property
     def grid(self) -> tuple[int, int, int, int]:
         batch_size, length, kv_heads, _ = self.key.shape
-        splits = min(_THREAD_BLOCKS // (batch_size * kv_heads * self.tiles), length // 1024)
+        splits = min(THREAD_BLOCKS // (batch_size * kv_heads * self.tiles), length // 1024)
         return batch_size, kv_heads, max(splits, pl.cdiv(length, MOST_KEYS)), self.tiles
 
     def union(self, margins: list[jax.Array]) -> jax.Array:

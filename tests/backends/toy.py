@@ -17,8 +17,8 @@ class Toy(Backend):
         def on_host(task):
             kept = np.zeros(shape, bool)
             for b, n, _, head in _heads(task, plan):
-                limits = (None, task.limit[b]) if plan.by_budget else (task.limit[b], None)
-                kept[b, n, : len(head.groups())] = head.select(plan.rule, *limits)
+                limits = (None, task.limit[b, n]) if plan.by_budget else (task.limit[b, n], None)
+                kept[b, n, : len(head.groups())] = head.select(plan.rule, *limits, plan.probes)
             return kept
 
         shape = (len(task.query), task.query.shape[2], plan.groups, task.key.shape[1])
@@ -29,7 +29,8 @@ class Toy(Backend):
             out, lse = (np.zeros(x.shape, x.dtype) for x in results)
             for b, n, kv, head in _heads(task, plan):
                 rows = slice(len(head.query))
-                out[b, rows, n], lse[b, rows, n] = head.attend(task.value[b, :, kv], kept[b, n])
+                found = head.attend(task.value[b, :, kv], kept[b, n], plan.summaries)
+                out[b, rows, n], lse[b, rows, n] = found
             return out, lse
 
         if isinstance(task, AttendOnStripes):

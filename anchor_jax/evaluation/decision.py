@@ -1,0 +1,100 @@
+"""Whether a setting is worth using: its speed, and its KL beside losses that people accept."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from anchor_jax.evaluation import fidelity, haystacks
+from anchor_jax.evaluation.store import Store
+from anchor_jax.models import Llama
+from anchor_jax.models.decoder.llama import weights_of, with_weights
+from anchor_jax.models.weights import checkpoint
+from anchor_jax.models.weights.quantized import Quantized
+from anchor_jax.system import progress
+
+_HALF, _BYTES = "16-bit floats", "8-bit weights"
+_WORTHWHILE = 1.1  # A smaller speedup is within the noise of one timing.
+
+
+def decide(
+    model: Llama, tokens: np.ndarray, scores: dict[str, Any], max_kl: float | None, store: Store
+) -> dict[str, Any]:
+    """For the model's own setting, whose `scores` on `tokens` are those that `eval` reports."""
+    sparse = fidelity.timed_prefill(model, tokens, "sparse")
+    dense = fidelity.timed_prefill(model.with_attention(None), tokens, "dense")
+    kl = fidelity.compare(model, tokens, sparse.hidden, dense.hidden)["kl"]
+
+    def cost_of(name: str) -> np.ndarray:
+        with progress.stage(f"Prefilling {len(tokens):,} tokens, dense, to see what {name} cost"):
+            other = with_weights(model.with_attention(None), _converted(model, name))
+            hidden = fidelity.whole_prefill(other, tokens)[0].astype(model.dtype)
+            return np.array(fidelity.compare(model, tokens, hidden, dense.hidden)["kl"])
+
+    # A 16-bit model is held against float32 only if it must be, since that doubles its weights.
+    names = [_HALF] * (model.dtype == jnp.float32 or model.bits is not None)
+    names += [_BYTES] * (model.bits is None)
+    yardsticks = {
+        name: float(store.array((name, tokens.tolist()), functools.partial(cost_of, name)))
+        for name in names
+    }
+    speedup = dense.seconds / sparse.seconds
+    use, reason = recommend(speedup, kl, max_kl, yardsticks, _failed_tasks(scores))
+    return {
+        "tokens": len(tokens),
+        "seconds": {"sparse": sparse.seconds, "dense": dense.seconds},
+        "speedup": speedup,
+        "kl": kl,
+        "yardsticks": yardsticks,
+        "use": use,
+        "reason": reason,
+    }
+
+
+def recommend(
+    speedup: float, kl: float, max_kl: float | None, yardsticks: dict[str, float], failed: list[str]
+) -> tuple[str, str]:
+    """Which to use, and why. Without `max_kl`, the largest yardstick is the limit."""
+    if speedup < _WORTHWHILE:
+        return (
+            "dense",
+            f"sparse is {speedup:.2f}x as fast at this length, which is not worth a loss",
+        )
+    if failed:
+        return "dense", f"sparse answers clearly fewer cases of {', '.join(failed)}"
+    gain = f"sparse is {speedup:.2f}x as fast"
+    if max_kl is not None:
+        return "sparse", f"{gain}, within your KL of {max_kl:g}"
+    name = max(yardsticks, key=lambda x: yardsticks[x])
+    if kl <= yardsticks[name]:
+        return "sparse", f"{gain}, and loses less than {name} would"
+    return "dense", (
+        f"{gain}, but loses more than {name} would; "
+        f"try anchor-jax calibrate --max-kl {yardsticks[name]:.2g}"
+    )
+
+
+def _converted(model: Llama, name: str) -> checkpoint.Weights:
+    weights = weights_of(model)
+    if name == _HALF:
+        other = jnp.bfloat16 if model.dtype == jnp.float32 else jnp.float32
+        plain = (x for x in weights if "lora" not in x and not isinstance(weights[x], Quantized))
+        return {x: weights[x].astype(other) for x in plain}
+
+    def by_layer(stack: jax.Array) -> Quantized:
+        return jax.tree.map(lambda *x: jnp.stack(x), *(Quantized.of(layer, 8) for layer in stack))
+
+    matrices = (f"{module}.weight" for module in checkpoint.projections(model.config))
+    return {x: by_layer(weights[x]) for x in matrices}
+
+
+def _failed_tasks(scores: dict[str, Any]) -> list[str]:
+    """Those whose dense score lies above the interval of the sparse one."""
+    return [
+        f"{name} at {int(length):,}"
+        for name in haystacks.TASKS
+        for length, x in scores.get(name, {}).items()
+        if x["sparse"]["interval"][1] < x["dense"]["score"]
+    ]

@@ -1,0 +1,140 @@
+"""A theta for each head of one model, and its file."""
+
+import dataclasses
+import json
+import math
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+from anchor_jax.core.config import AnchorConfig, by_theta, probes_of
+from anchor_jax.models.config import LlamaConfig
+from anchor_jax.system import files
+
+_FORMAT, _VERSION = "anchor-jax calibration", 1
+_MOST_BYTES = 1 << 20
+_SHAPE = (
+    *("num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
+    *("head_dim", "hidden_size"),
+)
+_SETTINGS = ("rule", "step", "summaries", "probes")
+
+
+@dataclasses.dataclass(frozen=True)
+class Calibration:
+    """What `anchor-jax calibrate` found for a model. It goes wherever a model takes a config.
+
+        model = Llama.from_pretrained(name, attention=Calibration.load("plan.json"))
+
+    Attributes:
+        thetas: For each layer, the `head_thetas` of `anchor_attention`.
+        config: The rest of the setting. Its own theta is not used.
+        tokens: The length that it was made at. A longer prompt gets a warning.
+    """
+
+    thetas: tuple[tuple[float, ...], ...]
+    config: AnchorConfig
+    tokens: int
+    _shape: tuple[int, ...]
+
+    def __repr__(self) -> str:
+        return f"<Calibration of {self._shape[0]} x {self._shape[1]} heads at {self.tokens} tokens>"
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Calibration":
+        path = Path(path).expanduser()
+        with path.open("rb") as file:
+            data = file.read(_MOST_BYTES + 1)
+        if len(data) > _MOST_BYTES:
+            raise ValueError(f"{path} is over 1 MiB, the limit for a calibration")
+        try:
+            stored = json.loads(data)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{path} is not a calibration: it is not JSON ({error})") from error
+        if not isinstance(stored, dict) or stored.get("format") != _FORMAT:
+            raise ValueError(f"{path} is not a calibration; anchor-jax calibrate makes one")
+        if (version := stored.get("version")) != _VERSION:
+            raise ValueError(
+                f"{path} has format version {version!r}, and this anchor-jax reads {_VERSION}; "
+                "upgrade it, or calibrate again"
+            )
+        try:
+            return _parsed(stored)
+        except ValueError as error:
+            raise ValueError(f"{path} is a damaged calibration: {error}") from error
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """JSON, with a line for each layer."""
+        fields = {"format": _FORMAT, "version": _VERSION}
+        fields |= {"model": dict(zip(_SHAPE, self._shape, strict=True)), "tokens": self.tokens}
+        fields |= {name: getattr(self.config, name) for name in _SETTINGS}
+        head = "".join(f'  "{name}": {json.dumps(x)},\n' for name, x in fields.items())
+        layers = ",\n".join(f"    {json.dumps(layer)}" for layer in self.thetas)
+        text = f'{{\n{head}  "thetas": [\n{layers}\n  ]\n}}\n'
+        files.write_atomically(Path(path).expanduser(), text.encode())
+
+
+type Setting = AnchorConfig | Calibration
+
+
+def made_for(model: LlamaConfig, thetas: Any, config: AnchorConfig, tokens: int) -> Calibration:
+    config = by_theta(dataclasses.replace(config, probes=probes_of(config)))
+    return Calibration(_tuples(thetas), config, tokens, _shape_of(model))
+
+
+def config_of(setting: Setting) -> AnchorConfig:
+    return setting.config if isinstance(setting, Calibration) else setting
+
+
+def check_shape(setting: Setting | None, model: LlamaConfig) -> None:
+    if isinstance(setting, Calibration) and setting._shape != _shape_of(model):
+        sizes = zip(_SHAPE, setting._shape, _shape_of(model), strict=True)
+        differences = ", ".join(f"{name} is {a}, not {b}" for name, a, b in sizes if a != b)
+        raise ValueError(
+            f"the calibration is for a model of another shape, whose {differences}; "
+            "run anchor-jax calibrate on this one"
+        )
+
+
+def warn_if_longer(setting: Setting | None, length: int) -> None:
+    if isinstance(setting, Calibration) and length > setting.tokens:
+        warnings.warn(
+            f"this prompt is longer than the {setting.tokens:,} tokens that the calibration was "
+            "made at, so it may lose more. Check it with anchor-jax eval, or calibrate at this "
+            "length.",
+            skip_file_prefixes=(str(Path(__file__).parent),),
+        )
+
+
+def _shape_of(model: LlamaConfig) -> tuple[int, ...]:
+    return tuple(getattr(model, name) for name in _SHAPE)
+
+
+def _tuples(thetas: Any) -> tuple[tuple[float, ...], ...]:
+    return tuple(tuple(map(float, layer)) for layer in thetas)
+
+
+def _parsed(stored: dict[str, Any]) -> Calibration:
+    wanted = {"format", "version", "model", "tokens", *_SETTINGS, "thetas"}
+    if missing := wanted - stored.keys():
+        raise ValueError(f"it lacks {sorted(missing)}")
+    if unknown := stored.keys() - wanted:
+        raise ValueError(f"it has the unknown fields {sorted(unknown)}")
+    model, thetas = stored["model"], stored["thetas"]
+    counts = {name: model.get(name) if isinstance(model, dict) else None for name in _SHAPE}
+    for name, count in (counts | {"tokens": stored["tokens"]}).items():
+        if type(count) is not int or count < 1:
+            raise ValueError(f"{name} must be a positive integer, got {count!r}")
+    shape = tuple(model[name] for name in _SHAPE)
+    if not isinstance(thetas, list) or len(thetas) != shape[0]:
+        raise ValueError(f"thetas must hold a list for each of {shape[0]} layers")
+    for number, layer in enumerate(thetas):
+        if not (isinstance(layer, list) and len(layer) == shape[1] and all(map(_is_nats, layer))):
+            raise ValueError(f"layer {number} of thetas must hold {shape[1]} numbers")
+    config = AnchorConfig(theta=math.inf, **{name: stored[name] for name in _SETTINGS})
+    return Calibration(_tuples(thetas), config, stored["tokens"], shape)
+
+
+def _is_nats(x: object) -> bool:
+    return (type(x) is float and not math.isnan(x)) or (type(x) is int and abs(x) < 1e30)
