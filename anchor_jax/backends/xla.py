@@ -1,7 +1,8 @@
 """The portable backend: plain XLA loops that gather the stripes and never touch a dropped key.
 
-It takes one group of one KV head at a time, so its tiles stay in a CPU's cache. The softmax over
-the exact region gives the anchors, and each query head then carries it on over its own stripes.
+It takes a few groups of one KV head at a time, a *round*. Each group's softmax over its exact
+region gives the anchors, and each query head then carries it on over its own stripes: those tiles
+stay in a CPU's cache. Selection has few rows a group, so it takes the whole round at once.
 """
 
 import dataclasses
@@ -15,7 +16,7 @@ from jax import lax
 
 from anchor_jax.backends.interface import Backend
 from anchor_jax.core import bits, estimate
-from anchor_jax.core.estimate import Blocks, Moments
+from anchor_jax.core.estimate import Blocks, Moments, Test
 from anchor_jax.core.geometry import ceil_div, spanned
 from anchor_jax.core.mask import Mask
 from anchor_jax.core.online_softmax import Softmax, scores_of
@@ -36,6 +37,7 @@ from anchor_jax.pallas_kernels.blocks import BLOCK, WORD, pad_to
 # then narrow, so that little of the last tile is wasted.
 _WIDE, _NARROW = 512, 256
 _CHUNK = 1024  # Candidates in one step of selection.
+_ROUND = 16  # Blocks.
 _STRIPS = 4  # The exact region is a triangle; this many strips of rows leave out most of the rest.
 
 
@@ -59,73 +61,90 @@ class Xla(Backend):
         return _run(task, plan)
 
     def anchors(self, task: Select, plan: Plan) -> jax.Array:
-        (_, length, heads, head_dim), size = task.query.shape, plan.step * BLOCK
+        length, size = task.query.shape[1], plan.step * BLOCK
 
-        def one_head(arrays: tuple[jax.Array, jax.Array]) -> jax.Array:
+        def one_head(arrays: list[jax.Array]) -> jax.Array:
             def one_group(start: jax.Array) -> jax.Array:
                 positions, stop = start + jnp.arange(size), task.mask.stop[0]
-                rows = arrays[0][:, positions].astype(jnp.float32) * plan.scoring.scale
+                rows = arrays[0][positions].astype(jnp.float32) * plan.scoring.scale
                 state = _exact_region(arrays[1], None, stop, rows, start, positions, plan.step)
                 return state.lse if plan.rule == "variance" else state.top
 
             return lax.map(one_group, jnp.arange(0, length, size))
 
-        shape = (-1, heads // task.key.shape[2], length, head_dim)
-        by_head = task.query[0].swapaxes(0, 1).reshape(shape), task.key[0].swapaxes(0, 1)
+        kv_heads = task.key.shape[2]
+        by_head = [x[0].swapaxes(0, 1) for x in (_by_kv_head(task.query, kv_heads), task.key)]
         return lax.map(one_head, by_head)
 
 
+def _by_kv_head(x: jax.Array, kv_heads: int) -> jax.Array:
+    """[B, T, N, ...] to [B, T, K, N / K, ...]."""
+    return x.reshape(*x.shape[:2], kv_heads, -1, *x.shape[3:])
+
+
 def _run(task: Task, plan: Plan) -> Any:
-    query, key, mask = task.query, task.key, task.mask
+    key, mask = task.key, task.mask
     value = None if isinstance(task, Select) else task.value
-    batch_size, length, heads, _ = query.shape
-    keys, kv_heads = key.shape[1:3]
+    (batch_size, length, heads, _), (keys, kv_heads) = task.query.shape, key.shape[1:3]
+    query = _by_kv_head(task.query, kv_heads)
     shared, step, width = heads // kv_heads, plan.step, ceil_div(keys, WORD)
     blocks = min(step, spanned(length, BLOCK))  # A short call has fewer than a group's.
+    groups = ceil_div(plan.groups, ceil_div(plan.groups * step, max(_ROUND, step)))
+    by_block = (groups, blocks, BLOCK, shared)
 
-    def one_group(
-        batch: jax.Array, kv: jax.Array, head: _Head, group: jax.Array, answer: Answer
+    def one_round(
+        batch: jax.Array, kv: jax.Array, head: _Head, number: jax.Array, answer: Answer
     ) -> Answer:
-        start = head.mask.group_starts(step, group[None])
-        candidates, start = head.mask.candidates(step, start)[0], start[0]
-        first = jnp.clip(head.mask.start // BLOCK * BLOCK, start, start + (step - blocks) * BLOCK)
-        positions = first + jnp.arange(blocks * BLOCK)
+        numbers = number * groups + jnp.arange(groups)
+        starts = head.mask.group_starts(step, numbers)
+        candidates, live = head.mask.candidates(step, starts), (starts < head.mask.stop).sum()
+        first = jnp.clip(head.mask.start // BLOCK * BLOCK, starts, starts + (step - blocks) * BLOCK)
+        positions = first[:, None] + jnp.arange(blocks * BLOCK)
         is_real = (positions >= head.mask.start) & (positions < head.mask.stop)
         at = jnp.where(is_real, positions - head.mask.start, length)  # Past the end is dropped.
-        my_heads = kv * shared + jnp.arange(shared)
-        rows = query.at[batch, at[None], my_heads[:, None]].get(mode="clip")
-        rows = rows.astype(jnp.float32) * plan.scoring.scale
+        rows = query.at[batch, at, kv].get(mode="clip").astype(jnp.float32) * plan.scoring.scale
+        lists = (batch, kv * shared + jnp.arange(shared), numbers[:, None])
 
-        state = _exact_region(head.keys, head.values, head.mask.stop, rows, start, positions, step)
-        by_block = (shared, blocks, BLOCK, 1)
+        def start_group(i: jax.Array, state: Softmax) -> Softmax:
+            where = (head.mask.stop, rows[i], starts[i], positions[i], step)
+            found = _exact_region(head.keys, head.values, *where)
+            return jax.tree.map(lambda x, new: x.at[i].set(new), state, found)
+
+        state = lax.fori_loop(0, live, start_group, Softmax.empty(rows))
         pooling = Blocks(
             rows.reshape(*by_block, -1),
-            is_real.reshape(blocks, BLOCK),
-            jax.tree.map(lambda x: x[candidates // BLOCK], head.moments),
+            is_real.reshape(by_block[:3]),
+            jax.tree.map(lambda x: x[candidates // BLOCK, None], head.moments),
         )
         if isinstance(task, AttendOnStripes):
-            kept = task.words[batch, my_heads, group]
+            kept = task.words.at[lists].get(mode="clip")
         else:
             anchors = (state.top if plan.rule == "mean" else state.lse).reshape(by_block)
-            limit = task.limit[batch, my_heads]
-            kept = _select(head, pooling, anchors, candidates, limit, plan)[:, :width]
-        kept &= bits.between(BLOCK, BLOCK + candidates, width)
+            limit = task.limit[lists[:2]]
+            kept = _select(head, pooling, anchors, candidates, limit, plan)[..., :width]
+        is_candidate = bits.between(BLOCK, BLOCK + candidates[:, None], width)
+        kept &= is_candidate
         if not isinstance(answer, Attended):
-            return answer.at[batch, my_heads, group].set(kept)
+            return answer.at[lists].set(kept, mode="drop")
 
-        state = lax.map(lambda x: _stripes(head, *x), (rows, kept, state))
-        out, lse = state.out, state.lse
+        def finish_list(index: jax.Array, state: Softmax) -> Softmax:
+            i, n = jnp.divmod(index, shared)
+            mine = jax.tree.map(lambda x: x[i, :, n], state)
+            found = _stripes(head, rows[i, :, n], kept[i, n], mine)
+            return jax.tree.map(lambda x, new: x.at[i, :, n].set(new), state, found)
+
+        state = lax.fori_loop(0, live * shared, finish_list, state)
+        out, lse = state.out.reshape(*by_block, -1), state.lse.reshape(by_block)
         if plan.summaries:
-            dropped = ~kept & bits.between(BLOCK, BLOCK + candidates, width)
-            out, lse = _summarise(head, pooling, dropped, candidates).added_to(
-                *(x.reshape(*by_block[:3], *x.shape[2:]) for x in (rows, out, lse))
+            summary = _summarise(head, pooling, ~kept & is_candidate, candidates)
+            out, lse = jax.tree.map(lambda x: x[:, :, None], summary).added_to(
+                pooling.rows, out, lse
             )
-            out, lse = out.reshape(rows.shape), lse.reshape(rows.shape[:2])
-        where = (batch, at[None], my_heads[:, None])
+        where = (batch, at.reshape(by_block[:3]), kv)
         return Attended(
             answer.out.at[where].set(out.astype(query.dtype), mode="drop"),
             answer.lse.at[where].set(lse, mode="drop"),
-            answer.kept.at[batch, my_heads, group].set(bits.count(kept)),
+            answer.kept.at[lists].set(bits.count(kept), mode="drop"),
         )
 
     def one_head(index: jax.Array, answer: Answer) -> Answer:
@@ -136,18 +155,17 @@ def _run(task: Task, plan: Plan) -> Any:
             None if value is None else value[batch, :, kv],
         )
         size = step * BLOCK
-        live = (head.mask.stop - 1) // size - head.mask.start // size + 1
-        live = jnp.where(head.mask.stop > head.mask.start, live, 0)
-        return lax.fori_loop(0, live, functools.partial(one_group, batch, kv, head), answer)
+        rounds = ((head.mask.stop - 1) // size - head.mask.start // size) // groups + 1
+        rounds = jnp.where(head.mask.stop > head.mask.start, rounds, 0)
+        return lax.fori_loop(0, rounds, functools.partial(one_round, batch, kv, head), answer)
 
-    lists = (batch_size, heads, plan.groups)
-    answer: Answer
+    over_heads = functools.partial(lax.fori_loop, 0, batch_size * kv_heads, one_head)
+    kept = jnp.zeros((batch_size, heads, plan.groups), jnp.int32)
     if value is None:
-        answer = jnp.zeros((*lists, width), jnp.uint32)
-    else:
-        lse = jnp.zeros(query.shape[:3], jnp.float32)
-        answer = Attended(jnp.zeros_like(query), lse, jnp.zeros(lists, jnp.int32))
-    return lax.fori_loop(0, batch_size * kv_heads, one_head, answer)
+        return over_heads(jnp.zeros((*kept.shape, width), jnp.uint32))
+    lse = jnp.zeros(query.shape[:4], jnp.float32)
+    out, lse, kept = over_heads(Attended(jnp.zeros_like(query), lse, kept))
+    return Attended(lax.collapse(out, 2, 4), lax.collapse(lse, 2, 4), kept)
 
 
 def _prepare(mask: Mask, keys: jax.Array, values: jax.Array | None) -> _Head:
@@ -168,8 +186,9 @@ def _prepare(mask: Mask, keys: jax.Array, values: jax.Array | None) -> _Head:
 def _over_chunks[T](
     head: _Head, candidates: jax.Array, body: Callable[[jax.Array, T], T], initial: T
 ) -> T:
-    chunks = -(-(BLOCK + candidates) // head.powers.shape[2])
-    return lax.fori_loop(0, jnp.where(candidates > 0, chunks, 0), body, initial)
+    most = candidates.max()
+    chunks = -(-(BLOCK + most) // head.powers.shape[2])
+    return lax.fori_loop(0, jnp.where(most > 0, chunks, 0), body, initial)
 
 
 def _gather(x: jax.Array | None, ids: jax.Array) -> jax.Array | None:
@@ -185,8 +204,8 @@ def _exact_region(
     positions: jax.Array,
     step: int,
 ) -> Softmax:
-    """The softmax of rows [heads, R, D] over the sink and the window."""
-    shared, count, head_dim = rows.shape
+    """The softmax of rows [R, heads, D] over the sink and the window."""
+    count, shared, head_dim = rows.shape
     entries = jnp.arange((2 + step) * BLOCK)
     ids = entries + jnp.where(entries < BLOCK, 0, jnp.maximum(start - 2 * BLOCK, 0))
     readable = jnp.minimum(ids, stop - 1)  # Padding may hold NaN: never read it.
@@ -197,12 +216,12 @@ def _exact_region(
     for low in range(0, count, height):
         high = min(low + height, count)
         width = len(entries) - (count - high)
-        strip = rows[:, low:high].reshape(-1, head_dim)
-        is_visible = ids[:width] <= jnp.tile(positions[low:high], shared)[:, None]
+        strip = rows[low:high].reshape(-1, head_dim)
+        is_visible = ids[:width] <= jnp.repeat(positions[low:high], shared)[:, None]
         scores = jnp.where(is_visible, scores_of(strip, keys[:width]), -jnp.inf)
         state = Softmax.empty(strip).add(scores, None if values is None else values[:width])
-        strips.append([x.reshape(shared, high - low, *x.shape[1:]) for x in state])
-    return Softmax(*(jnp.concatenate(parts, 1) for parts in zip(*strips, strict=True)))
+        strips.append([x.reshape(high - low, shared, *x.shape[1:]) for x in state])
+    return Softmax(*(jnp.concatenate(parts) for parts in zip(*strips, strict=True)))
 
 
 def _select(
@@ -213,57 +232,63 @@ def _select(
     limit: jax.Array,
     plan: Plan,
 ) -> jax.Array:
-    """The words [heads, W] of the keys that the rule keeps, right for the candidates."""
-    (chunks, _, chunk, head_dim), shared = head.powers.shape, len(limit)
-    pooled = pooling.pooled(plan.rule, anchors, plan.weighs_rows)
+    """The words [groups, heads, W] of the keys that the rule keeps, right for the candidates."""
+    (chunks, _, chunk, head_dim), lists = head.powers.shape, (len(candidates), len(limit))
 
-    def estimates(test: estimate.Test, i: jax.Array) -> jax.Array:
-        """[heads, tests, chunk]"""
-        terms = (
-            scores_of(weights.reshape(-1, head_dim), head.powers[i, power])
-            for power, weights in enumerate(test.weights)
-        )
-        return functools.reduce(jnp.add, terms).reshape(shared, -1, chunk)
+    def by_list(test: Test) -> Test:
+        """Weights [powers, groups * heads * tests, D], and the level [groups, heads, tests, 1]."""
+        weights = test.weights.reshape(len(test.weights), lists[0], -1, lists[1], head_dim)
+        level = test.level.reshape(weights.shape[1:4]).swapaxes(1, 2)
+        return Test(lax.collapse(weights.swapaxes(2, 3), 1, 4), level[..., None])
+
+    def estimates(test: Test, i: jax.Array) -> jax.Array:
+        terms = (scores_of(x, head.powers[i, power]) for power, x in enumerate(test.weights))
+        return functools.reduce(jnp.add, terms).reshape(*lists, -1, chunk)
 
     def weigh(i: jax.Array, mass: jax.Array) -> jax.Array:
         ids, margins = i * chunk + jnp.arange(chunk), estimates(pooled, i) - pooled.level
-        return mass + histogram.mass_by_bin(margins, (ids >= BLOCK) & (ids < BLOCK + candidates))
+        is_candidate = (ids >= BLOCK) & (ids < BLOCK + candidates[:, None, None])
+        return mass + histogram.mass_by_bin(margins, is_candidate)
 
-    theta = limit
+    pooled, theta = by_list(pooling.pooled(plan.rule, anchors, plan.weighs_rows)), limit
     if plan.by_budget:
-        empty = jnp.zeros((shared, histogram.BINS, pooled.level.shape[1]))
+        empty = jnp.zeros((*lists, histogram.BINS, pooled.level.shape[2]))
         theta = histogram.theta_for(_over_chunks(head, candidates, weigh, empty), limit[:, None])
-    tests = [(pooled, pooled.thresholds(theta[:, None, None]))]
+    tests = [(pooled, pooled.thresholds(theta[..., None, None]))]
     if plan.probes:
-        probes = pooling.probes(anchors, plan.probes)
-        nats = estimate.probe_theta(limit, plan.by_budget)[:, None, None, None]
-        tests.append((probes, probes.thresholds(nats).reshape(shared, -1, 1)))
+        probes = by_list(pooling.probes(anchors, plan.probes))
+        nats = estimate.probe_theta(limit, plan.by_budget)
+        tests.append((probes, probes.thresholds(nats[:, None, None])))
 
     def keep(i: jax.Array, words: jax.Array) -> jax.Array:
-        # "Not below", rather than "above", so that a NaN keeps its key.
-        drops = [(estimates(test, i) < thresholds).all(1) for test, thresholds in tests]
-        return words.at[:, i].set(bits.pack(~functools.reduce(jnp.logical_and, drops)))
+        # "Not below", rather than "above", so that a NaN keeps its key. XLA fuses and vectorises
+        # a chain of slices, but not a reduction of booleans.
+        belows = (estimates(test, i) < thresholds for test, thresholds in tests)
+        dropped = functools.reduce(
+            jnp.logical_and, (y for x in belows for y in jnp.unstack(x, axis=2))
+        )
+        return words.at[:, :, i].set(bits.pack(lax.optimization_barrier(~dropped)))
 
-    words = jnp.zeros((shared, chunks, chunk // WORD), jnp.uint32)
-    return _over_chunks(head, candidates, keep, words).reshape(shared, -1)
+    words = jnp.zeros((*lists, chunks, chunk // WORD), jnp.uint32)
+    return _over_chunks(head, candidates, keep, words).reshape(*lists, -1)
 
 
 def _summarise(head: _Head, pooling: Blocks, dropped: jax.Array, candidates: jax.Array) -> Summary:
-    """[heads, blocks, 1, ...], of the keys in the words `dropped` [heads, W]."""
+    """[groups, blocks, heads, ...], of the keys in the words `dropped` [groups, heads, W]."""
     pairs = head.pairs
     assert pairs is not None
     (chunks, chunk, width), means = pairs.shape, pooling.mean
     rows = means.reshape(-1, width // 2)
-    dropped = pad_to(dropped, 1, chunks * chunk // WORD).reshape(len(means), chunks, -1)
+    dropped = pad_to(dropped, 2, chunks * chunk // WORD).reshape(*dropped.shape[:2], chunks, -1)
 
     def add(i: jax.Array, state: Softmax) -> Softmax:
-        scores = scores_of(rows, head.powers[i, 0]).reshape(len(means), -1, chunk)
-        scores = jnp.where(bits.unpack(dropped[:, i, None], chunk), scores, -jnp.inf)
+        scores = scores_of(rows, head.powers[i, 0]).reshape(*means.shape[:3], chunk)
+        scores = jnp.where(bits.unpack(dropped[:, None, :, i], chunk), scores, -jnp.inf)
         return state.add(scores.reshape(-1, chunk), pairs[i])
 
     state = _over_chunks(head, candidates, add, Softmax.empty(jnp.tile(rows, 2)))
-    state = state._replace(top=state.top + (rows * pooling.keys.origin).sum(-1))
     state = jax.tree.map(lambda x: x.reshape(*means.shape[:3], *x.shape[1:]), state)
+    state = state._replace(top=state.top + (means * pooling.keys.origin).sum(-1))
     return Summary.of(means, state, pooling.keys.variance)
 
 
@@ -277,9 +302,10 @@ def _stripes(head: _Head, rows: jax.Array, words: jax.Array, state: Softmax) -> 
         ranks = first + jnp.arange(width)
         ids = jnp.where(ranks < count, _nth_key(words, ends, ranks), 0)
         scores = scores_of(rows, head.keys.at[ids].get(mode="promise_in_bounds"))
-        if width == _NARROW:
-            scores = jnp.where(ranks < count, scores, -jnp.inf)
-        return state.add(scores, _gather(head.values, ids))
+        # Every row has met key 0, so it cannot move a maximum, and only its weight needs a mask.
+        return state.add(
+            scores, _gather(head.values, ids), None if width == _WIDE else ranks < count
+        )
 
     wide = count // _WIDE
     state = lax.fori_loop(0, wide, lambda i, s: add(i * _WIDE, _WIDE, s), state)

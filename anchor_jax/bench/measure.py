@@ -14,6 +14,7 @@ from typing import Any
 import jax
 
 from anchor_jax.core.config import AnchorConfig, at_nats
+from anchor_jax.models.runtime.compiling import ModelJit
 from anchor_jax.system import progress
 
 type Timer = Callable[[], float]  # Runs something once, and returns its seconds.
@@ -24,7 +25,8 @@ class Program:
 
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
         self._arguments = jax.block_until_ready(jax.device_put(arguments))
-        self._compiled = jax.jit(function).lower(*arguments).compile()
+        jitted = function if isinstance(function, ModelJit) else jax.jit(function)
+        self._compiled = jitted.lower(*arguments).compile()
 
     def result(self) -> Any:
         return jax.block_until_ready(self._compiled(*self._arguments))

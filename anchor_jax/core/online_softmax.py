@@ -34,10 +34,16 @@ class Softmax(NamedTuple):
         zeros = jnp.zeros_like(rows[..., 0])
         return cls(zeros + LOWEST, zeros, jnp.zeros_like(rows))
 
-    def add(self, scores: jax.Array, values: jax.Array | None) -> "Softmax":
-        """Takes in scores [..., R, C], and their values [..., C, D] if the output is wanted."""
+    def add(
+        self, scores: jax.Array, values: jax.Array | None, counts: jax.Array | None = None
+    ) -> "Softmax":
+        """Takes in scores [..., R, C], and their values [..., C, D] if the output is wanted.
+
+        Where `counts` is false, a score is left out, but must be no larger than an earlier one.
+        """
         top = jnp.maximum(self.top, scores.max(-1))
         weights, decay = jnp.exp(scores - top[..., None]), jnp.exp(self.top - top)
+        weights = weights if counts is None else jnp.where(counts, weights, 0)
         weighted = self.weighted
         if values is not None:
             weighted = weighted * decay[..., None] + jnp.matmul(

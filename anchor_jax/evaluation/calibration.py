@@ -24,6 +24,7 @@ from anchor_jax.models.calibration import config_of, made_for
 from anchor_jax.models.decoder.forward import forward, logits_of
 from anchor_jax.models.decoder.strategy import Strategy
 from anchor_jax.models.runtime import prompts
+from anchor_jax.models.runtime.compiling import ModelJit
 from anchor_jax.op.attention import attend
 from anchor_jax.op.dense import dense_attention
 from anchor_jax.pallas_kernels.blocks import BLOCK
@@ -101,7 +102,7 @@ def run(
 
     dense = model.with_attention(None)
     with progress.stage("Measuring how much each head matters"):
-        sensitivity = _sensitivity(dense, texts[0])
+        sensitivity = _sensitivity(dense, texts[0]).block_until_ready()
     with progress.stage(f"Trying {len(_MEASURED)} thetas in each head, on {length:,} tokens"):
         hidden, (kept, errors) = jax.device_get(_try_thetas(dense, texts[0], sensitivity, config))
     choices = _Choices.of(kept, errors, length, config.step)
@@ -251,7 +252,7 @@ def _fisher(model: Llama, tokens: jax.Array, key: jax.Array) -> jax.Array:
     return jnp.square(jax.grad(log_probability)(jnp.zeros(shape, jnp.float32))[..., 64:, :]).mean(3)
 
 
-@jax.jit
+@ModelJit
 def _try_thetas(
     model: Llama, tokens: jax.Array, sensitivity: jax.Array, config: AnchorConfig
 ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:

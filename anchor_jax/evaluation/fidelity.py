@@ -17,6 +17,7 @@ from anchor_jax.models.calibration import config_of, warn_if_longer
 from anchor_jax.models.decoder.forward import forward, logits_of
 from anchor_jax.models.decoder.strategy import Strategy, has_dense_end, sparse
 from anchor_jax.models.runtime import cache as caches
+from anchor_jax.models.runtime.compiling import ModelJit
 from anchor_jax.op.attention import attend
 from anchor_jax.pallas_kernels.blocks import BLOCK, pad_to
 from anchor_jax.system import progress
@@ -33,7 +34,7 @@ class Prefill:
     compile_seconds: float
 
 
-@jax.jit
+@ModelJit
 def whole_prefill(model: Llama, tokens: jax.Array, limit: jax.Array | None = None) -> Any:
     """All the work of `model.prefill` on [T], keeping the hidden states and the densities too.
 
@@ -139,7 +140,7 @@ class Judge:
         return best
 
 
-@jax.jit
+@ModelJit
 def _with_recall(model: Llama, tokens: jax.Array) -> tuple[jax.Array, ...]:
     """The hidden states; and for each head its density, its rows' recall and its relative error.
 

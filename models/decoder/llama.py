@@ -25,6 +25,7 @@ from anchor_jax.models.decoder.forward import forward, logits_of
 from anchor_jax.models.decoder.layers import Layers, Linear, RMSNorm
 from anchor_jax.models.hub import Source
 from anchor_jax.models.runtime import prompts
+from anchor_jax.models.runtime.compiling import ModelJit
 from anchor_jax.models.runtime.prefill import prefill
 from anchor_jax.models.runtime.prompts import Tokens
 from anchor_jax.models.weights import checkpoint, saving, tuned
@@ -234,7 +235,7 @@ def with_weights(model: Llama, changes: checkpoint.Weights) -> Llama:
     return Llama(model.config, weights, model.attention, model.implementation, model.mesh)
 
 
-@jax.jit
+@ModelJit
 def _all_logits(model: Llama, tokens: jax.Array, counts: jax.Array) -> jax.Array:
     return logits_of(model, forward(model, tokens, counts).hidden)
 

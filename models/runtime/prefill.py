@@ -14,6 +14,7 @@ from anchor_jax.models.decoder.forward import Mode, forward, logits_of
 from anchor_jax.models.decoder.strategy import has_dense_end, sparse
 from anchor_jax.models.runtime import cache as caches
 from anchor_jax.models.runtime import prompts
+from anchor_jax.models.runtime.compiling import ModelJit
 from anchor_jax.models.runtime.prompts import Tokens
 from anchor_jax.pallas_kernels.blocks import BLOCK
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from anchor_jax.models.decoder.llama import Llama
 
 
-@functools.partial(jax.jit, static_argnames="mode", donate_argnames="cache")
+@functools.partial(ModelJit, static_argnames="mode", donate_argnames="cache")
 def prefill_step(
     model: "Llama",
     tokens: jax.Array,
