@@ -40,6 +40,13 @@ def sharding(mesh: Mesh | None, spec: jax.P) -> NamedSharding | None:
     return None if mesh is None else NamedSharding(mesh, spec)
 
 
+def split(tree: Any, mesh: Mesh | None, spec: jax.P) -> Any:
+    """Ready for `on_shards`, which moves nothing along an explicit axis."""
+    if mesh is None or axis_of(mesh) not in mesh.explicit_axes:
+        return tree
+    return jax.tree.map(lambda x: jax.reshard(x, NamedSharding(mesh, spec)), tree)
+
+
 def on_shards(
     function: Callable[..., Any], mesh: Mesh | None, in_specs: Any, out_specs: Any
 ) -> Callable[..., Any]:

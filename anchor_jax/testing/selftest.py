@@ -47,8 +47,8 @@ class _Case(NamedTuple):
 
 _CASES = (
     _Case("bfloat16", 128, AnchorConfig(theta=7.0), False),
-    _Case("float16", 64, AnchorConfig(budget=0.1, step=2), True),
-    _Case("bfloat16", 64, AnchorConfig(rule="mean", theta=6.0, step=3), True),
+    _Case("float16", 64, AnchorConfig(budget=0.1, step=2, summaries=True), True),
+    _Case("bfloat16", 64, AnchorConfig(rule="mean", theta=6.0, step=3, summaries=True), True),
     _Case("float16", 128, AnchorConfig(budget=0.1), False),
     _Case("bfloat16", 32, AnchorConfig(), True),
     _Case("float16", 16, AnchorConfig(theta=7.0), False),

@@ -54,6 +54,7 @@ def forward(
         is_leaf=lambda x: isinstance(x, Linear),
     )
     attend, per_layer = strategy or (None, None)
+    per_layer = parallel.split(per_layer, model.mesh, by_head)
     return parallel.on_shards(
         functools.partial(_on_one_device, mode=mode, recompute=recompute),
         model.mesh,

@@ -12,6 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from anchor_jax.pallas_kernels.blocks import BLOCK, Ref
 from anchor_jax.pallas_kernels.mosaic import ptx, standins
+from anchor_jax.pallas_kernels.mosaic.layouts import along_rows
 
 THREAD_BLOCKS = 4 * 132  # Four for each SM of an H100, so that the last wave is a small part.
 
@@ -53,6 +54,9 @@ class Options(abc.ABC):
     @abc.abstractmethod
     def multiply_add(self, total: jax.Array, a: jax.Array, b: Ref) -> jax.Array:
         """`total + a @ b`, with `b` in shared memory."""
+
+    def scale_rows(self, x: jax.Array, factors: jax.Array) -> jax.Array:
+        return x * along_rows(factors, x.shape[1])
 
     def tilings(self, head_dim: int, step: int) -> list[Tiling]:
         """What the sweep tries, the default first. Only rows of one group can share a gather."""

@@ -4,6 +4,7 @@ The output is a weighted mean of the keys as well as of the values. A launch has
 the keys are dealt out among thread blocks, and XLA joins their softmaxes.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from anchor_jax.pallas_kernels.blocks import LOG2_E, WORD, Ref, pad_to, rem
+from anchor_jax.pallas_kernels.blocks import LOG2_E, WORD, Ref, div, pad_to, rem
 from anchor_jax.pallas_kernels.mosaic import softmax
 from anchor_jax.pallas_kernels.mosaic.compat import store_uncoalesced
 from anchor_jax.pallas_kernels.mosaic.layouts import (
@@ -42,83 +43,96 @@ def summarise_keys(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The softmax of `means` [B, K, R, D] over the keys in the words `dropped` [B, K, R, W].
 
-    No bit of a row is set at or past its stop in `stops` [B, R], and no key there is padding.
+    No bit of a row is set at or past its stop in `stops` [B, R], and no key before it is padding.
 
     Returns:
         In nats, the maximum and the sum [B, K, R]; and the weighted sums of the keys and of the
         values, side by side: [B, K, R, 2 * D].
     """
     batch_size, kv_heads, rows, head_dim = means.shape
-    moves, strips = options.moves, pl.cdiv(rows, WGMMA_ROWS)
+    strips = pl.cdiv(rows, WGMMA_ROWS)
     splits = max(1, min(THREAD_BLOCKS // (batch_size * kv_heads * strips), key.shape[1] // 512))
-
-    def body(*refs: Ref) -> None:
-        q_ref, k_ref, v_ref, words_ref, stops_ref, *outs, queries, keys, values = refs
-        batch, head, split, strip = map(lax.axis_index, ("batch", "head", "split", "strip"))
-        stop, mine = stops_ref[batch, strip], pl.ds(strip * WGMMA_ROWS, WGMMA_ROWS)
-
-        def fetch(i: jax.Array) -> list[jax.Array]:
-            """Starts the gathers of this thread block's i-th tile, and the load of its bits."""
-            tile = jnp.minimum(split + i * splits, lax.div(stop - 1, jnp.int32(_KEYS)))
-            ids = jnp.minimum(tile * _KEYS + iota(_KEYS, ROW_IDS), stop - 1)
-            for source, slots in ((k_ref, keys), (v_ref, values)):
-                moves.gather_rows(source, batch, head, ids, slots.at[rem(i, 2)])
-            words = (words_ref.at[batch, head, 2 * tile + half, mine] for half in range(2))
-            return [plgpu.load(x, layout=PER_ROW, optimized=False) for x in words]
-
-        def one_tile(i: jax.Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
-            bits, top, total, *sums = state
-            # The wait ends in a warpgroup barrier, so every warp has also left the other slot.
-            moves.wait_gathers(fence=options.needs_fence)
-            following = fetch(i + 1)
-            scores = options.scores((queries, keys.at[rem(i, 2)]))
-            column = plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=MATRIX)
-            word = jnp.where(column < WORD, *(along_rows(x, _KEYS) for x in bits))
-            scores = jnp.where(word & (1 << (column & WORD - 1)) != 0, scores, -jnp.inf)
-            weights, decay, top, total = softmax.update(scores, top, total, scale * LOG2_E)
-            weights, decay = weights.astype(key.dtype), along_rows(decay, head_dim)
-            sums = [
-                options.multiply_add(x * decay, weights, slots.at[rem(i, 2)])
-                for x, slots in zip(sums, (keys, values), strict=True)
-            ]
-            return following, top, total, *sums
-
-        def store(*results: jax.Array) -> None:
-            for out, result in zip(outs, results, strict=True):
-                store_uncoalesced(out.at[batch, head, split, mine], result)
-
-        def empty() -> tuple[jax.Array, ...]:
-            return *softmax.start(WGMMA_ROWS), *[filled(queries.shape, 0, jnp.float32)] * 2
-
-        pl.when(split * _KEYS >= stop)(lambda: store(*empty()))
-
-        @pl.when(split * _KEYS < stop)
-        def _() -> None:
-            ids = strip * WGMMA_ROWS + iota(WGMMA_ROWS, ROW_IDS)
-            moves.gather_rows(q_ref, batch, head, ids, queries)
-            tiles = lax.div(stop - split * _KEYS - 1, jnp.int32(splits * _KEYS)) + 1
-            _, *results = lax.fori_loop(0, tiles, one_tile, (fetch(jnp.int32(0)), *empty()))
-            moves.wait_gathers()  # A thread must outlive its copies.
-            store(*results)
-
     padded = strips * WGMMA_ROWS
-    dropped = pad_to(dropped, 3, 2 * pl.cdiv(key.shape[1], _KEYS))
-    per_row = jax.ShapeDtypeStruct((batch_size, kv_heads, splits, padded), jnp.float32)
-    per_sum = jax.ShapeDtypeStruct((*per_row.shape, head_dim), jnp.float32)
-    slots = swizzled((2, _KEYS, head_dim), key.dtype)
-    tops, totals, *sums = options.kernel(
-        body,
-        "anchor_summarise",
-        out_type=(per_row, per_row, per_sum, per_sum),
-        scratch_types=(swizzled((WGMMA_ROWS, head_dim), key.dtype), slots, slots),
-        grid=(batch_size, kv_heads, splits, strips),
-        grid_names=("batch", "head", "split", "strip"),
-    )(
-        *(pad_to(means, 2, padded).swapaxes(1, 2), key, value),
-        lax.bitcast_convert_type(pad_to(dropped, 2, padded), jnp.int32).swapaxes(2, 3),
+    dropped = pad_to(pad_to(dropped, 2, padded), 3, 2 * pl.cdiv(key.shape[1], _KEYS))
+    operands = (
+        pad_to(means, 2, padded).swapaxes(1, 2),
+        lax.bitcast_convert_type(dropped, jnp.int32).swapaxes(2, 3),
         pad_to(stops, 1, padded).reshape(batch_size, strips, -1).max(2),
     )
+    per_row = jax.ShapeDtypeStruct((batch_size, kv_heads, splits, padded), jnp.float32)
+    per_sum = jax.ShapeDtypeStruct((*per_row.shape, head_dim), jnp.float32)
+
+    def run(sources: tuple[jax.Array, ...], sums: int) -> tuple[jax.Array, ...]:
+        return options.kernel(
+            functools.partial(_body, len(sources), sums, scale, options),
+            "anchor_summarise",
+            out_type=(per_row, per_row, *[per_sum] * sums),
+            scratch_types=(
+                swizzled((WGMMA_ROWS, head_dim), key.dtype),
+                *[swizzled((2, _KEYS, head_dim), key.dtype)] * len(sources),
+            ),
+            grid=(batch_size, kv_heads, splits, strips),
+            grid_names=("batch", "head", "split", "strip"),
+        )(*operands, *sources)
+
+    if head_dim <= options.widest:
+        tops, totals, *sums = run((key, value), 2)
+    else:  # Both sums at once would spill.
+        tops, totals, *sums = *run((key,), 1), run((key, value), 1)[2]
     top = tops.max(2)
     shares = jnp.exp2(tops - top[:, :, None])
     weighted = (jnp.concatenate(sums, -1) * shares[..., None]).sum(2)
     return top[:, :, :rows] / LOG2_E, (totals * shares).sum(2)[:, :, :rows], weighted[:, :, :rows]
+
+
+def _body(count: int, summed: int, scale: float, options: Options, *refs: Ref) -> None:
+    """Gathers `count` sources, of which the first is the keys, and sums the last `summed`."""
+    q_ref, words_ref, stops_ref, *rest = refs
+    sources, outs, (queries, *rings) = rest[:count], rest[count : -count - 1], rest[-count - 1 :]
+    batch, head, split, strip = map(lax.axis_index, ("batch", "head", "split", "strip"))
+    stop, mine = stops_ref[batch, strip], pl.ds(strip * WGMMA_ROWS, WGMMA_ROWS)
+    moves, splits = options.moves, outs[0].shape[2]
+
+    def fetch(i: jax.Array) -> list[jax.Array]:
+        """Starts the gathers of this thread block's i-th tile, and the load of its bits."""
+        tile = jnp.minimum(split + i * splits, div(stop - 1, _KEYS))
+        ids = jnp.minimum(tile * _KEYS + iota(_KEYS, ROW_IDS), stop - 1)
+        for source, ring in zip(sources, rings, strict=True):
+            moves.gather_rows(source, batch, head, ids, ring.at[rem(i, 2)])
+        words = (words_ref.at[batch, head, 2 * tile + half, mine] for half in range(2))
+        return [plgpu.load(x, layout=PER_ROW, optimized=False) for x in words]
+
+    def one_tile(i: jax.Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
+        words, top, total, *sums = state
+        # The wait ends in a warpgroup barrier, so every warp has also left the other slot.
+        moves.wait_gathers(fence=options.needs_fence)
+        following = fetch(i + 1)
+        scores = options.scores((queries, rings[0].at[rem(i, 2)]))
+        column = plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=MATRIX)
+        word = jnp.where(column < WORD, *(along_rows(x, _KEYS) for x in words))
+        scores = jnp.where((word >> (column & WORD - 1)) & 1 != 0, scores, -jnp.inf)
+        weights, decay, top, total = softmax.update(scores, top, total, scale * LOG2_E)
+        weights = weights.astype(queries.dtype)
+        sums = [
+            options.multiply_add(options.scale_rows(x, decay), weights, ring.at[rem(i, 2)])
+            for x, ring in zip(sums, rings[-summed:], strict=True)
+        ]
+        return following, top, total, *sums
+
+    def store(*results: jax.Array) -> None:
+        for out, result in zip(outs, results, strict=True):
+            store_uncoalesced(out.at[batch, head, split, mine], result)
+
+    def empty() -> tuple[jax.Array, ...]:
+        return *softmax.start(WGMMA_ROWS), *[filled(queries.shape, 0, jnp.float32)] * summed
+
+    pl.when(split * _KEYS >= stop)(lambda: store(*empty()))
+
+    @pl.when(split * _KEYS < stop)
+    def _() -> None:
+        ids = strip * WGMMA_ROWS + iota(WGMMA_ROWS, ROW_IDS)
+        moves.gather_rows(q_ref, batch, head, ids, queries)
+        tiles = div(stop - split * _KEYS - 1, splits * _KEYS) + 1
+        _, *results = lax.fori_loop(0, tiles, one_tile, (fetch(jnp.int32(0)), *empty()))
+        moves.wait_gathers()  # A thread must outlive its copies.
+        store(*results)

@@ -91,6 +91,16 @@ class BackendSuite:
         config = AnchorConfig(budget=0.02, step=2)
         self.assert_sparse_over_several_tiles(self.verify(self.inputs(), config))
 
+    def test_a_theta_for_each_head_with_probes_and_summaries(self):
+        config = AnchorConfig(step=2, probes=3, summaries=True)
+        query, key, value = self.inputs()
+        query[:, -9:] = key[:, -9:] = value[:, -9:] = np.nan
+        where = {"q_offset": [LAST], "key_value_seq_lengths": [KEYS - 9], "fused": True}
+        arrays = (query, key, value + np.ones(1, value.dtype))
+        result = verify(*arrays, config, self.implementation, head_thetas=[3.0, 8.0], **where)
+        few, many = result.stripes[0].sum((1, 2))
+        self.assertBetween(few, 1, many / 4)
+
     def test_any_offset_and_lengths_whatever_the_padding_holds(self):
         for seed in range(self.examples):
             random = np.random.default_rng(seed)

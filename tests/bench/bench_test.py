@@ -69,6 +69,16 @@ class BenchTest(absltest.TestCase):
         self.assertEqual((row["tokens"], row["baseline_seconds"]), (64, {"transformers": 2 / 8}))
         self.assertEqual(report.decoding_table([row])[2], ["transformers", "250.0 ms a token"])
 
+    @absltest.skipUnless(jax.default_backend() == "cpu", "transformers is the CPU's baseline")
+    def test_whole_model_beside_transformers(self):
+        python = support.scratch(self) / "python"
+        python.write_text("#!/bin/sh\nwhile read _; do echo 0.25; done\n")
+        python.chmod(0o755)
+        flags = ("--model", support.tiny_folder(), "--tokens=64", "--torch-python", python)
+        (row,) = support.command_json("bench", "--repeats=1", *flags)["results"]
+        self.assertAlmostEqual(row["speedup_over_transformers"], 0.25 / row["seconds"])
+        self.assertIn("speedup over transformers", dict(report.table([row])))
+
     def test_whole_model_reaches_the_density(self):
         flags = ("--model", support.tiny_folder(), "--tokens=1024", "--step=1", "--repeats=1")
         status, out, _ = support.command("bench", *flags, "--density=0.8")

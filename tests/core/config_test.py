@@ -15,6 +15,9 @@ class ConfigTest(parameterized.TestCase):
         ({"budget": 0}, "budget must be"),
         ({"budget": 1}, "budget must be"),
         ({"theta": 10, "budget": 0.01}, "not both"),
+        ({"summaries": 1}, "summaries must be"),
+        ({"probes": 9}, "probes must be"),
+        ({"probes": True}, "probes must be"),
     )
     def test_refuses(self, settings, message):
         with self.assertRaisesRegex(ValueError, message):
@@ -29,6 +32,8 @@ class ConfigTest(parameterized.TestCase):
         )
         self.assertIn("theta=12.0", str(AnchorConfig(rule="mean")))
         self.assertIn("theta=0.0", str(AnchorConfig(theta=0)))
+        config = AnchorConfig(theta=9, summaries=True, probes=0)
+        self.assertEqual(eval(repr(config)), config)
 
 
 if __name__ == "__main__":

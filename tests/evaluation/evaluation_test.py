@@ -4,17 +4,15 @@ import os
 import shlex
 from unittest import mock
 
-import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 
-from anchor_jax import AnchorConfig, select_stripes
-from anchor_jax.evaluation import cases, haystacks, methods, retrieval, texts
+from anchor_jax import AnchorConfig
+from anchor_jax.evaluation import cases, decision, haystacks, methods, retrieval, texts
 from anchor_jax.evaluation.cases import Case
-from anchor_jax.evaluation.fidelity import Judge
+from anchor_jax.evaluation.fidelity import Judge, compare, whole_prefill
 from anchor_jax.evaluation.store import Store
 from anchor_jax.models import Llama, Tokenizer, generate
-from anchor_jax.testing.synthetic import striped_inputs
 from tests import support
 
 SPARSE = AnchorConfig(theta=4.0, step=1)
@@ -83,19 +81,24 @@ class RetrievalTest(parameterized.TestCase):
             self.assertEqual(case.score(tokenizer().decode(case.prompt)), 1)
             self.assertEqual(case.score(tokenizer().decode(case.prompt[-70:])), 0)
 
-    def test_needles_lie_at_their_depths(self):
-        for case in haystacks.build("needle", tokenizer(), "hay\n", 4000, 5):
-            at = tokenizer().decode(case.prompt).index(case.answers[0])
-            self.assertAlmostEqual(at / 4000, case.depth, delta=0.05)
+    @parameterized.parameters((4000, 4, 3456), (2060, 4, 1408), (1200, 1, 896))
+    def test_needles_span_the_candidates_of_the_question(self, length, step, window):
+        for case in haystacks.build("needle", tokenizer(), "hay\n", length, 3, step=step):
+            text = tokenizer().decode(case.prompt)  # A character a token, but for the first.
+            first, last = text.index("The secret") + 1, text.index(case.answers[0]) + 8
+            self.assertTrue(first >= 128 and last <= window, (first, last))
+            self.assertAlmostEqual((first - 128) / (window - 128), case.depth, delta=0.1)
 
-    def test_a_shared_prefix_is_prefilled_once_and_changes_no_answer(self):
+    @parameterized.parameters(SPARSE, AnchorConfig(budget=0.9, step=1, probes=0))
+    def test_a_shared_prefix_is_prefilled_once_and_changes_no_answer(self, setting):
+        model = tiny().with_attention(setting)
         first = support.random_tokens(900).tolist()
         given = [first, first[:700] + first[:150], first[:100]]
-        answer = retrieval.Answerer(tiny(), 904)
-        with mock.patch.object(Llama, "prefill", autospec=True, side_effect=Llama.prefill) as spy:
+        answer = retrieval.Answerer(model, 904)
+        with mock.patch.object(retrieval, "prefill", side_effect=retrieval.prefill) as spy:
             got = [answer(Case(prompt, [], 4)).tolist() for prompt in given]
-        self.assertEqual([len(call.args[1][0]) for call in spy.call_args_list], [896, 128])
-        self.assertEqual(got, [generate(tiny(), [x], max_new_tokens=4)[0] for x in given])
+        self.assertEqual([len(call.args[1][0]) for call in spy.call_args_list], [768])
+        self.assertEqual(got, [generate(model, [x], max_new_tokens=4)[0] for x in given])
 
 
 class FidelityTest(absltest.TestCase):
@@ -114,6 +117,8 @@ class FidelityTest(absltest.TestCase):
         self.assertAlmostEqual(scores["perplexity"] / perplexity, 1, delta=1e-4)
         recall = scores["recall"]
         self.assertTrue(recall["worst_1_percent"] < recall["worst_head"] < recall["mean"] < 1)
+        by_block = (np.exp(dense) * (dense - sparse)).sum(1)[31:671].reshape(5, 128).mean(1)
+        np.testing.assert_allclose(scores["kl_by_block"][2:7], by_block, rtol=0.01, atol=1e-7)
 
     def test_other_weights_share_no_saved_result(self):
         folder, other = support.scratch(self), tiny().with_attention(None)
@@ -123,22 +128,28 @@ class FidelityTest(absltest.TestCase):
         self.assertEqual(Store(folder, other).array("x", lambda: np.array(2)), 2)
 
 
-class MethodsTest(parameterized.TestCase):
-    @parameterized.parameters("variance", "mean")
-    def test_the_rules_masks_are_the_ops(self, rule):
-        query, key, _ = striped_inputs(0, (1, 1536, 1, 16), 1, jnp.float32)
-        want = select_stripes(query, key, config=AnchorConfig(rule=rule, theta=6)).mask()[0, 0, 2]
-        *_, last = methods.strips(query[0, :, 0], key[0, :, 0])
-        got = last.priorities(methods.METHODS[f"{rule} rule"])[0] >= -6
-        self.assertBetween(want.sum(), 50, 700)
-        np.testing.assert_array_equal(got[128:896], want[128:896])
+class DecisionTest(parameterized.TestCase):
+    @parameterized.parameters(
+        (0.9, 1e-5, None, [], "dense", "0.90x as fast at this length"),
+        (0.9, 1e-5, 0.01, [], "dense", "0.90x"),
+        (2.0, 1e-5, None, ["facts at 8"], "dense", "fewer cases of facts at 8"),
+        (2.0, 0.002, None, [], "sparse", "less than bytes"),
+        (2.0, 0.004, None, [], "dense", "calibrate --max-kl 0.003"),
+        (2.0, 0.004, 0.005, [], "sparse", "within your KL"),
+    )
+    def test_recommendation(self, speedup, kl, max_kl, failed, use, reason):
+        got = decision.recommend(speedup, kl, max_kl, {"halves": 0.001, "bytes": 0.003}, failed)
+        self.assertEqual(got[0], use)
+        self.assertIn(reason, got[1])
 
-    @parameterized.parameters("vertical-slash", "FlexPrefill", "best stripes", "best blocks")
-    def test_finds_a_planted_column(self, name):
-        key = jnp.zeros((1536, 4)).at[300].set(5)
-        *_, last = methods.strips(jnp.ones((1536, 4)), key)
-        priorities = np.asarray(last.priorities(methods.METHODS[name]))[0]
-        self.assertGreater(priorities[300], priorities[600])
+    def test_the_yardsticks_are_those_of_the_models_that_a_user_would_load(self):
+        tokens = support.random_tokens(300)
+        got = decision.decide(tiny(), tokens, {}, None, Store(support.scratch(self), tiny()))
+        load = functools.partial(Llama.from_pretrained, support.tiny_folder(), attention=None)
+        dense = whole_prefill(load("float32"), tokens)[0]
+        for name, other in (("16-bit floats", load("bfloat16")), ("8-bit weights", load(bits=8))):
+            want = compare(tiny(), tokens, np.float32(whole_prefill(other, tokens)[0]), dense)["kl"]
+            self.assertAlmostEqual(got["yardsticks"][name] / want, 1, delta=0.01)
 
 
 class CommandTest(absltest.TestCase):
@@ -153,7 +164,8 @@ class CommandTest(absltest.TestCase):
         status, out, _ = support.command(*self.flags, *flags, "--tasks", "fidelity", "needle")
         self.assertEqual(status, 0)
         self.assertRegex(out, r"(?s)recall, worst head.*needle at 900 +2 ")
-        self.assertLen(list(self.folder.glob("*.png")), 2)
+        self.assertRegex(out, r"(?s)measured speedup.*8-bit weights.*\nUse \w+ attention: .*\n$")
+        self.assertLen(list(self.folder.glob("*.png")), 4)
 
     def test_an_interrupted_run_resumes(self):
         data = self.folder / "cases.jsonl"

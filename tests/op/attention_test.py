@@ -121,5 +121,40 @@ class BehaviourTest(parameterized.TestCase):
         chex.assert_trees_all_close(got, attend(*arrays), atol=1e-6)
 
 
+class HeadThetasTest(parameterized.TestCase):
+    ARRAYS = striped_inputs(0, (1, 900, 4, 16), 2, step=1)
+
+    def test_each_head_gives_what_its_theta_gives_whatever_the_configs_limit(self):
+        config, thetas = AnchorConfig(budget=0.5, step=1), np.array([3.0, 6.0, 6.0, 3.0])
+        op = jax.jit(lambda x: anchor_attention(*self.ARRAYS, config=config, head_thetas=x))
+        low, high = (
+            anchor_attention(*self.ARRAYS, config=AnchorConfig(theta=x, step=1)) for x in (3, 6)
+        )
+        self.assertGreater(np.abs(low - high).max((0, 1, 3)).min(), 0.01)
+        want = np.where(thetas[:, None] == 3, low, high)
+        np.testing.assert_allclose(op(thetas), want, atol=1e-6)
+        np.testing.assert_allclose(
+            jax.vmap(op)(np.stack([thetas, 0 * thetas + 6]))[1], high, atol=1e-6
+        )
+
+    def test_stripes_bring_their_summaries(self):
+        config = AnchorConfig(theta=3, step=1, summaries=True)
+        stripes = select_stripes(*self.ARRAYS[:2], config=config)
+        want = anchor_attention(*self.ARRAYS, config=config)
+        np.testing.assert_allclose(anchor_attention(*self.ARRAYS, stripes=stripes), want, atol=1e-6)
+        with self.assertRaisesRegex(ValueError, "give it to select_stripes"):
+            anchor_attention(*self.ARRAYS, stripes=stripes, head_thetas=[1] * 4)
+
+    @parameterized.parameters(
+        (9.0, r"shape \(4,\)"),
+        ([9, 9], r"shape \(4,\)"),
+        ([np.nan] * 4, "NaN"),
+        (["9"] * 4, "numbers"),
+    )
+    def test_bad_thetas(self, thetas, message):
+        with self.assertRaisesRegex((ValueError, TypeError), f"head_thetas.*{message}"):
+            anchor_attention(*self.ARRAYS, head_thetas=thetas)
+
+
 if __name__ == "__main__":
     absltest.main()

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import re
-import types
 from unittest import mock
 
 import jax
@@ -16,7 +15,7 @@ from anchor_jax.bench.model import LLAMA_8B
 from anchor_jax.core.config import with_defaults
 from anchor_jax.models import KVCache, Llama, parallel
 from anchor_jax.models.config import LlamaConfig
-from anchor_jax.models.decoder import forward
+from anchor_jax.models.decoder.forward import forward
 from anchor_jax.models.runtime import cache
 from anchor_jax.models.runtime.prefill import prefill_step
 from anchor_jax.models.weights import checkpoint
@@ -36,6 +35,7 @@ LLAMA_2_7B = {
     "num_hidden_layers": 32,
     "num_attention_heads": 32,
 }
+CALIBRATED = {"theta": 10, "probes": 4, "summaries": True}
 # Mosaic prints ptxas's report, and XLA logs ptxas's warning about any other kernel that spills.
 VERBOSE = {"MOSAIC_GPU_DUMP_PTXAS": "1", "TF_CPP_MIN_LOG_LEVEL": "0"}
 
@@ -92,6 +92,7 @@ def llama_8b_for(count, tokens):
             counts,
             KVCache(store, store, counts),
             "start",
+            counts,
         ).compile()
     return memory_of(compiled)["peak_bytes"], "mosaic_gpu" in compiled.as_text()
 
@@ -116,10 +117,7 @@ def tuning_7b_for(rows, tokens, bits, full, kinds):
         return jax.tree.map(lambda x, slope: x - 1e-4 * slope, tuned, slopes)
 
     def recompute(*arguments):
-        def scan(layer, *rest):
-            return jax.lax.scan(jax.checkpoint(layer), *rest)
-
-        with mock.patch.object(forward, "lax", types.SimpleNamespace(scan=scan)):
+        with mock.patch.object(objective, "forward", functools.partial(forward, recompute=True)):
             return descend(*arguments)
 
     step = make_step(objective.holding_loss, hold=True)
@@ -160,6 +158,8 @@ class CompileTest(parameterized.TestCase):
     @parameterized.named_parameters(
         ("hopper_default", "H100", "sm_90a", 131072, 128, "bfloat16", {}),
         ("hopper_theta", "H100", "sm_90a", 131072, 128, "bfloat16", {"theta": 10}),
+        ("hopper_calibrated", "H100", "sm_90a", 131072, 128, "bfloat16", CALIBRATED),
+        ("ampere_calibrated", "A100", "sm_80", 131072, 128, "float16", CALIBRATED),
         ("hopper_paper", "H100", "sm_90a", 131072, 64, "float16", {"rule": "mean", "step": 16}),
         ("hopper_widest_step", "H100", "sm_90a", 131072, 128, "float16", {"step": 32}),
         ("hopper_million", "H100", "sm_90a", 1048576, 128, "bfloat16", {}),
@@ -174,7 +174,8 @@ class CompileTest(parameterized.TestCase):
         temporaries, log = self.compile(op_for, gpu, tokens, head_dim, dtype, settings)
         self.assertLessEqual(temporaries, GIB if tokens <= 131072 else 4 * GIB)
         by_budget = with_defaults(AnchorConfig(**settings)).budget is not None
-        names = ("score", "weigh" if by_budget else "select", "expand", "attend")
+        names = ["score", "select", "expand", "attend"]
+        names += ["weigh"] * by_budget + ["summarise"] * ("summaries" in settings)
         self.assertEqual(kernels_in(log), {(name, architecture) for name in names})
 
     def test_every_tiling_on_hopper(self):

@@ -21,7 +21,7 @@ from tests.executor.compiler import compile_kernel
 
 gpu = functools.cache(executor.Gpu)
 BACKEND = {"H100": "mosaic"}  # Every other GPU's is mosaic_mma.
-LIMITS = {"theta": AnchorConfig(theta=7.0), "budget": AnchorConfig(budget=0.05)}
+LIMITS = {"theta": AnchorConfig(theta=7.0), "budget": AnchorConfig(budget=0.05, summaries=True)}
 DTYPES = ("bfloat16", "float16")
 
 
@@ -70,6 +70,14 @@ class RaggedTest(parameterized.TestCase):
     )
     def test_default_tiling(self, name, dtype, head_dim, limit):
         self.check(driver(name), dtype, head_dim, LIMITS[limit])
+
+    def test_more_probes_than_one_sweep_takes(self):
+        self.check(driver("H100"), "bfloat16", 64, AnchorConfig(theta=6.0, step=9, probes=4))
+
+    def test_summaries_over_several_strips_and_splits(self):
+        arrays = striped_inputs(0, (1, 1200, 6, 64), 1, jnp.bfloat16)
+        config = AnchorConfig(theta=4.0, summaries=True)
+        verify(*arrays, config, driver("H100"), fused=True)
 
     def test_the_fallback_on_hopper(self):
         self.check(driver("H100", "triton"), "bfloat16", 32, LIMITS["budget"])
@@ -158,10 +166,11 @@ class SelectionTest(parameterized.TestCase):
 class CostTest(absltest.TestCase):
     """What the tuning is for, as far as it can be counted."""
 
-    def test_hopper_default(self):
+    def test_a_budget_on_hopper(self):
         device = executor.Gpu("H100")
         query, key, value = striped_inputs(0, (1, 2048, 1, 128), 1, jnp.bfloat16)
         where = {"q_offset": 1536, "implementation": device.driver("mosaic")}
+        where["config"] = AnchorConfig(probes=0)
         anchor_attention(query[:, 1536:], key, value, **where).block_until_ready()
         counts = dict(device.counts)
         self.assertNotIn("anchor_select", counts)  # No second matmul.

@@ -11,6 +11,7 @@ from absl.testing import absltest
 from anchor_jax import AnchorConfig
 from anchor_jax.bench import sentiment, stripe_flips
 from anchor_jax.models import Llama, Tokenizer
+from anchor_jax.models.calibration import made_for
 from anchor_jax.models.decoder.llama import with_weights
 from anchor_jax.tuning import data, loop, merge, objective, split
 from anchor_jax.tuning.data import Example
@@ -115,6 +116,14 @@ class LossTest(absltest.TestCase):
         own, words = loss(None)
         self.assertAlmostEqual(float(loss(words)[0]), float(own), places=5)
         self.assertGreater(abs(loss(0 * words)[0] - own), 1e-3)
+
+    def test_a_calibration_selects_the_stripes_that_are_held(self):
+        thetas = np.linspace(-3, 5, 16).reshape(2, 8)
+        plan = made_for(self.model.config, thetas, AnchorConfig(summaries=True), 1024)
+        tuned, frozen = split(self.model.with_attention(plan))
+        batch = data.stacked([example(1000, 16)], 1)
+        held, _ = jax.jit(objective.holding_loss)(tuned, None, frozen, batch)
+        self.assertAlmostEqual(float(held), float(objective.loss(tuned, frozen, batch)), places=5)
 
     def test_a_step_runs_at_8k_tokens_through_sparse_attention(self):
         sparse, long = self.model.with_attention(AnchorConfig(theta=3.0)), example(8177, 16)

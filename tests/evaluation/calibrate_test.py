@@ -1,0 +1,123 @@
+"""Making a calibration, and using one in the commands. The model is tiny and random."""
+
+import dataclasses
+import functools
+import os
+from unittest import mock
+
+import numpy as np
+from absl.testing import absltest, parameterized
+
+from anchor_jax import AnchorConfig
+from anchor_jax.evaluation import calibrate, fidelity, texts
+from anchor_jax.models import Calibration, Llama, Tokenizer
+from tests import support
+
+PLAN = support.DATA / "calibration_v1.json"
+FIT, OTHER = support.random_tokens(2, 1024)
+
+
+@functools.cache
+def uneven():
+    """Nothing that its first four heads attend to reaches the predictions."""
+    model = Llama.from_pretrained(support.tiny_folder(), "float32", AnchorConfig(step=1))
+    out = model.layers.self_attn.out.weight
+    out[...] = out[...].at[..., :32].set(0)
+    return model
+
+
+def measured(plan, tokens, limit=None):
+    hidden, density = fidelity.whole_prefill(uneven().with_attention(plan), tokens, limit)[:2]
+    dense = fidelity.whole_prefill(uneven().with_attention(None), tokens)[0]
+    return float(density.mean()), fidelity.compare(uneven(), tokens, hidden, dense)["kl"]
+
+
+class CalibrateTest(absltest.TestCase):
+    def test_the_keys_go_to_the_heads_that_matter(self):
+        plan = calibrate(uneven(), FIT, density=0.96)
+        thetas = np.array(plan.thetas)
+        self.assertLess(thetas[:, :4].mean(), thetas[:, 4:].mean())
+        self.assertAlmostEqual(measured(plan, FIT)[0], 0.96, delta=0.01)
+        density, kl = measured(plan, OTHER)
+        # Not even the sparsest single theta that keeps more does as well.
+        tries = (measured(plan, OTHER, np.float32(x)) for x in np.arange(0, 9, 0.25))
+        self.assertLess(kl, next(kl for found, kl in tries if found >= density))
+
+    def test_a_kl_is_met_on_both_texts(self):
+        plan = calibrate(uneven(), FIT, max_kl=1e-4, held_out=OTHER)
+        kls = [measured(plan, tokens)[1] for tokens in (FIT, OTHER)]
+        self.assertBetween(max(kls), 3e-5, 1e-4)
+
+
+class CommandTest(parameterized.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.folder = support.scratch(self)
+        self.enter_context(mock.patch.dict(os.environ, XDG_CACHE_HOME=str(self.folder)))
+        self.model = ("--model", support.tiny_folder(), "--dtype=float32")
+
+    def test_a_plan_gives_prefill_what_calibrate_reported(self):
+        out, text = self.folder / "plan.json", self.folder / "text.txt"
+        text.write_text(texts.read(None).content[:3000])
+        flags = ("--file", text, "--tokens=1024", "--step=1", "--density=0.95", "--out", out)
+        found = support.command_json("calibrate", *self.model, *flags)
+        self.assertEqual(Calibration.load(out).tokens, 1024)
+        self.assertNotEqual(found["fitted"]["kl"], found["held_out"]["kl"])
+        got = support.command_json(
+            "prefill", text, "--tokens=1024", *self.model, "--calibration", out
+        )
+        self.assertAlmostEqual(got["density"], found["fitted"]["density"], delta=1e-5)
+        self.assertAlmostEqual(got["kl"] / found["fitted"]["kl"], 1, delta=0.01)
+
+    def test_held_out_text_is_never_the_fitted(self):
+        tokenizer, content = Tokenizer.from_pretrained(support.tiny_folder()), "a" * 50 + "b" * 60
+        parts = functools.partial(
+            texts.two_parts, texts.Text(content, "x"), tokenizer, uneven().config
+        )
+        self.assertEqual([tokenizer.decode(x) for x in parts(50)[:2]], ["a" * 50, "b" * 50])
+        self.assertEndsWith(texts.read(None).content, tokenizer.decode(parts(None)[1]))
+
+    @parameterized.parameters(
+        ("generate", "--raw", "--max-new-tokens=2", "x" * 1100),
+        ("eval", "--tasks", "fidelity", "needle", "--cases=1", "--tokens=1100"),
+        ("bench", "--tokens=1100", "--repeats=1"),
+    )
+    def test_the_commands_take_a_plan_and_warn_past_its_length(self, *command):
+        status, _, err = support.command(*command, *self.model, "--calibration", PLAN)
+        self.assertEqual(status, 0, err)
+        self.assertIn("Warning: this prompt is longer than the 1,024 tokens", err)
+
+    @parameterized.parameters(
+        (("calibrate", "--density=0.1"), r"must be above 0\.\d+"),
+        (("calibrate", "--density=1.5"), "at most 1"),
+        (("calibrate", "--density=0.9", "--tokens=600"), "at least 1,024 tokens"),
+        (("calibrate", "--density=0.9", "--out=/no/such/plan.json"), "folder that can be written"),
+        (("prefill", "--calibration", PLAN, "--step=4"), "--step does not go with --calibration"),
+        (("prefill", "--calibration", "missing.json"), "missing.json: No such file"),
+        (("eval", "--calibration", PLAN, "--max-kl=0.1"), "calibrate --max-kl"),
+        (("bench", "--calibration", PLAN, "--density=0.5"), "no --density"),
+    )
+    def test_a_mistake_is_named_before_the_weights_load(self, command, message):
+        out = ("--out", self.folder / "plan.json") * (command[0] == "calibrate")
+        status, _, err = support.command(command[0], *out, *command[1:], *self.model)
+        self.assertEqual(status, 1)
+        self.assertRegex(err, message)
+        self.assertNotIn("Loading the weights", err)
+
+    def test_plans_share_no_saved_answers(self):
+        plan, other = Calibration.load(PLAN), self.folder / "other.json"
+        dataclasses.replace(plan, thetas=plan.thetas[::-1]).save(other)
+        flags = (
+            "eval",
+            *self.model,
+            "--tasks=needle",
+            "--cases=1",
+            "--tokens=500",
+            "--calibration",
+        )
+        support.command_json(*flags, PLAN)
+        self.assertIn("Reused 1 saved", support.command(*flags, other)[2])  # The dense one.
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -1,0 +1,146 @@
+"""A calibration's file, what a model does with one, and the dense end of a prompt."""
+
+import dataclasses
+import functools
+import json
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+
+from anchor_jax import AnchorConfig, anchor_attention, select_stripes
+from anchor_jax.evaluation import calibrate
+from anchor_jax.evaluation.fidelity import whole_prefill
+from anchor_jax.models import Calibration, Llama, generate
+from anchor_jax.models.decoder.forward import forward, logits_of
+from anchor_jax.models.decoder.strategy import Strategy
+from tests import support
+
+PATH = support.DATA / "calibration_v1.json"
+PLAN, BUDGET = Calibration.load(PATH), AnchorConfig(budget=0.9, step=1, probes=0)
+TOKENS = support.random_tokens(1, 800)
+assert_close = functools.partial(np.testing.assert_allclose, atol=1e-4)
+
+
+@functools.cache
+def tiny(attention=PLAN):
+    return Llama.from_pretrained(support.tiny_folder(), "float32", attention)
+
+
+@functools.cache
+def by_hand(setting, dense_rows):
+    """The logits, and each head's density, from the public op with its last rows replaced."""
+    is_plan, length = isinstance(setting, Calibration), TOKENS.shape[1]
+    is_dense = np.arange(length) >= length - dense_rows
+
+    def attend(query, key, value, _, thetas):
+        chosen = (
+            {"config": setting.config, "head_thetas": thetas[0]} if is_plan else {"config": setting}
+        )
+        dense = jax.nn.dot_product_attention(query, key, value, is_causal=True)
+        out = jnp.where(
+            is_dense[:, None, None], dense, anchor_attention(query, key, value, **chosen)
+        )
+        return out, select_stripes(query, key, **chosen).mask().sum(-1)
+
+    strategy = Strategy(attend, np.float32(PLAN.thetas)[:, None])
+    hidden, _, kept = forward(tiny(), TOKENS, np.int32([length]), strategy=strategy)
+    groups = np.arange(length) // 128
+    dropped = np.maximum(128 * groups - 256, 0) - np.asarray(kept)[:, 0][..., groups]
+    missing = (dropped - is_plan * (dropped > 0))[..., ~is_dense].sum(-1)
+    return np.asarray(logits_of(tiny(), hidden)), 1 - missing / (length * (length + 1) / 2)
+
+
+def on_a_mesh():
+    model = Llama.from_pretrained(
+        support.tiny_folder(), "float32", PLAN, mesh=jax.make_mesh((2,), ("model",))
+    )
+    plan = calibrate(model, support.random_tokens(1024), density=0.95)
+    return np.asarray(model.prefill(TOKENS)[0]).tolist(), np.shape(plan.thetas)
+
+
+class FileTest(parameterized.TestCase):
+    def test_version_1_opens_and_is_written_as_it_was(self):
+        self.assertEqual((PLAN.thetas[1][3], PLAN.tokens, PLAN.config.step), (-1.5, 1024, 1))
+        PLAN.save(path := support.scratch(self) / "plan.json")
+        self.assertEqual(path.read_text(), PATH.read_text())
+
+    @parameterized.parameters("utf-8-sig", "utf-16")
+    def test_as_an_editor_saves_it(self, encoding):
+        path = support.scratch(self) / "plan.json"
+        path.write_text(PATH.read_text().replace("32.0", "32"), encoding, newline="\r\n")
+        self.assertEqual(Calibration.load(path), PLAN)
+
+    @parameterized.parameters(
+        ({"format": "other"}, "is not a calibration"),
+        ({"version": 2}, "version 2.*upgrade"),
+        ({"tokens": "8k"}, "tokens must be a positive integer"),
+        ({"model": []}, "num_hidden_layers must be"),
+        ({"step": 0}, "step must be"),
+        ({"summaries": "no"}, "summaries must be"),
+        ({"budget": 0.1}, "unknown fields.*budget"),
+        ({"thetas": [[1] * 8]}, "each of 2 layers"),
+        ({"thetas": [[1] * 8, [1] * 7]}, "layer 1 of thetas"),
+        ({"thetas": [[np.nan] * 8] * 2}, "layer 0 of thetas"),
+        ({"thetas": [["1"] * 8] * 2}, "layer 0 of thetas"),
+        (PATH.read_text()[:200], "not JSON"),
+        ("[" * 20000, "not JSON"),
+        (2**20, "over 1 MiB"),
+    )
+    def test_a_bad_file_is_named(self, change, message):
+        path = support.scratch(self) / "plan.json"
+        if isinstance(change, dict):
+            change = json.dumps(json.loads(PATH.read_text()) | change)
+        path.write_text(" " * (change + 1) if isinstance(change, int) else change)
+        with self.assertRaisesRegex(ValueError, f"plan.json.*{message}"):
+            Calibration.load(path)
+
+
+class ModelTest(parameterized.TestCase):
+    def test_each_head_takes_its_own_theta(self):
+        self.assertIs(tiny().attention, PLAN)
+        assert_close(tiny()(TOKENS), by_hand(PLAN, 0)[0])
+        self.assertIsNone(tiny().with_attention(None).attention)
+        self.assertEqual(tiny().with_attention(BUDGET).attention, BUDGET)
+
+    @parameterized.named_parameters(("calibration", PLAN), ("budget", BUDGET))
+    def test_a_prompts_last_block_is_dense_and_is_counted(self, setting):
+        logits, density = by_hand(setting, 128)
+        self.assertGreater(np.abs(logits - by_hand(setting, 0)[0])[0, -1].max(), 0.01)
+        # The last block of 800 tokens lies in two of these chunks.
+        for chunk_size in (None, 256):
+            assert_close(tiny(setting).prefill(TOKENS, chunk_size=chunk_size)[0], logits[:, -1])
+        np.testing.assert_allclose(whole_prefill(tiny(setting), TOKENS[0])[1], density, atol=1e-5)
+
+    def test_a_short_continuation_is_dense_also_beside_a_long_one(self):
+        tokens = TOKENS.repeat(2, 0)
+        _, prefix = tiny(None).prefill(tokens[:, :600])
+        want = tiny(None)(TOKENS)[0, 649]
+        assert_close(tiny().prefill(tokens[:, 600:650], cache=prefix.copy())[0][0], want)
+        mask = np.arange(200) < [[50], [200]]
+        assert_close(tiny().prefill(tokens[:, 600:], mask, cache=prefix)[0][0], want)
+
+    def test_on_a_mesh(self):
+        (got, shape), _ = support.finish(support.start(on_a_mesh, JAX_NUM_CPU_DEVICES="2"))
+        assert_close(got, by_hand(PLAN, 128)[0][:, -1])
+        self.assertEqual(shape, [2, 8])
+
+    def test_another_shape_is_refused(self):
+        other = support.write_checkpoint(support.scratch(self), num_key_value_heads=2)
+        with self.assertRaisesRegex(ValueError, "num_key_value_heads is 4, not 2"):
+            Llama.from_pretrained(other, attention=PLAN)
+        with self.assertRaisesRegex(ValueError, "another shape"):
+            Llama.from_pretrained(other).with_attention(PLAN)
+
+    def test_a_longer_prompt_gets_a_warning_and_a_longer_answer_does_not(self):
+        model = tiny().with_attention(dataclasses.replace(PLAN, tokens=30))
+        with warnings.catch_warnings(action="error"):
+            generate(model, TOKENS[:, :30], max_new_tokens=3)
+        with self.assertWarnsRegex(UserWarning, "longer than the 30 tokens"):
+            model.prefill(TOKENS[:, :31])
+
+
+if __name__ == "__main__":
+    absltest.main()
