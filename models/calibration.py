@@ -8,6 +8,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from anchor_jax.core.config import AnchorConfig, by_theta, probes_of
 from anchor_jax.models.config import LlamaConfig
 from anchor_jax.system import files
@@ -29,7 +31,7 @@ class Calibration:
 
     Attributes:
         thetas: For each layer, the `head_thetas` of `anchor_attention`.
-        config: The rest of the setting. Its own theta is not used.
+        config: The rest of the setting. Its own theta or budget is not used.
         tokens: The length that it was made at. A longer prompt gets a warning.
     """
 
@@ -37,6 +39,15 @@ class Calibration:
     config: AnchorConfig
     tokens: int
     _shape: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        layers, heads = self._shape[:2]
+        thetas = np.asarray(self.thetas, np.float64)
+        if thetas.shape != (layers, heads) or np.isnan(thetas).any():
+            raise ValueError(f"thetas must be {layers} x {heads} and not NaN, got {thetas.shape}")
+        object.__setattr__(self, "thetas", tuple(map(tuple, thetas.tolist())))
+        config = dataclasses.replace(self.config, probes=probes_of(self.config))
+        object.__setattr__(self, "config", by_theta(config))
 
     def __repr__(self) -> str:
         return f"<Calibration of {self._shape[0]} x {self._shape[1]} heads at {self.tokens} tokens>"
@@ -79,8 +90,7 @@ type Setting = AnchorConfig | Calibration
 
 
 def made_for(model: LlamaConfig, thetas: Any, config: AnchorConfig, tokens: int) -> Calibration:
-    config = by_theta(dataclasses.replace(config, probes=probes_of(config)))
-    return Calibration(_tuples(thetas), config, tokens, _shape_of(model))
+    return Calibration(thetas, config, tokens, _shape_of(model))
 
 
 def config_of(setting: Setting) -> AnchorConfig:
@@ -111,10 +121,6 @@ def _shape_of(model: LlamaConfig) -> tuple[int, ...]:
     return tuple(getattr(model, name) for name in _SHAPE)
 
 
-def _tuples(thetas: Any) -> tuple[tuple[float, ...], ...]:
-    return tuple(tuple(map(float, layer)) for layer in thetas)
-
-
 def _parsed(stored: dict[str, Any]) -> Calibration:
     wanted = {"format", "version", "model", "tokens", *_SETTINGS, "thetas"}
     if missing := wanted - stored.keys():
@@ -133,7 +139,7 @@ def _parsed(stored: dict[str, Any]) -> Calibration:
         if not (isinstance(layer, list) and len(layer) == shape[1] and all(map(_is_nats, layer))):
             raise ValueError(f"layer {number} of thetas must hold {shape[1]} numbers")
     config = AnchorConfig(theta=math.inf, **{name: stored[name] for name in _SETTINGS})
-    return Calibration(_tuples(thetas), config, stored["tokens"], shape)
+    return Calibration(tuple(thetas), config, stored["tokens"], shape)
 
 
 def _is_nats(x: object) -> bool:

@@ -132,6 +132,7 @@ def _cases(args: argparse.Namespace) -> tuple[op.Case, ...]:
 
 def _decode(args: argparse.Namespace) -> int:
     _refuse(args, "--decode", *_SHAPE[1:], "density", "theta", "budget", "suite", "sweep", "plot")
+    _refuse(args, "--decode", "summaries", "probes")
     _check_transformers(args)
     args.model = args.model or options.DEFAULT_MODEL
     model = options.load_model(args)
@@ -150,6 +151,7 @@ def _decode(args: argparse.Namespace) -> int:
 
 def _sweep(args: argparse.Namespace) -> int:
     _refuse(args, "--sweep", "suite", "model", "plot", "theta", "budget", "torch_python", "bits")
+    _refuse(args, "--sweep", "summaries", "probes")
     processes.share_gpu()
     case, dtype, step = _cases(args)[0], checked_dtype(args.dtype), options.config(args).step
     backend = options.backend(args, case.head_dim)

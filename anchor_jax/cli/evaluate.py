@@ -1,7 +1,7 @@
 """Measure what a setting costs a model, against dense attention.
 
 By default it runs fidelity and four retrieval tasks, and ends in a recommendation. Finished work is
-kept, so an interrupted run resumes, and dense results are reused by every setting.
+kept, so an interrupted run resumes, and settings of one step share the dense results.
 """
 
 import argparse
@@ -77,7 +77,6 @@ def run(args: argparse.Namespace) -> None:
     for (name, length), job in planned.items():
         result = job(model, store)
         scores[name] = result if length is None else scores.get(name, {}) | {str(length): result}
-    decision = jobs.decide(request, planned, scores, model, store)
     if store.reused:
         progress.note(f"Reused {store.reused} saved results; --fresh computes them again.")
     about = {
@@ -88,6 +87,7 @@ def run(args: argparse.Namespace) -> None:
         "hardware": hardware.describe(),
     }
     if args.json:
+        decision = jobs.decide(request, planned, scores, model, store)
         results = {"scores": scores, "decision": decision, "timing": {"seconds": clock.seconds}}
         options.print_json(about | options.setting_fields(args) | results)
     else:
@@ -95,7 +95,7 @@ def run(args: argparse.Namespace) -> None:
             "{model}, {}; {backend} backend; {hardware}".format(options.precision(model), **about)
         )
         eval_report.show(scores, options.flags(args))
-        if decision:
+        if decision := jobs.decide(request, planned, scores, model, store):
             eval_report.show_decision(decision)
     if args.plots:
         jobs.draw(scores, f"{Path(args.model).name}", options.flags(args), args.plots)

@@ -7,10 +7,12 @@ task is to pick one. The same command resumes an interrupted run, and `--model D
 import argparse
 import dataclasses
 import functools
+import hashlib
 from pathlib import Path
 from typing import Any
 
 from anchor_jax.cli import options
+from anchor_jax.models.calibration import Calibration, warn_if_longer
 from anchor_jax.models.decoder.llama import checked_dtype
 from anchor_jax.models.hub import Source
 from anchor_jax.models.weights import tuned
@@ -66,7 +68,8 @@ def run(args: argparse.Namespace) -> None:
     args.bits = args.bits or tuned.stored_bits(source) or 4
     train = data.read(args.train, tokenizer, config, args.chat)
     held_out = [] if args.eval is None else data.read(args.eval, tokenizer, config, args.chat)
-    about = {"dtype": checked_dtype(args.dtype).name, "attention": options.flags(args)}
+    warn_if_longer(options.setting(args), max(len(x.prompt) + len(x.completion) for x in train))
+    about = {"dtype": checked_dtype(args.dtype).name, "attention": _attention(args)}
     notes, start = Run(
         out=args.out,
         source=source,
@@ -88,6 +91,14 @@ def run(args: argparse.Namespace) -> None:
         print(f"Held-out loss: {notes['eval_loss_before']:.4f} -> {notes['eval_loss_after']:.4f}")
     print(f"Training loss, over the last steps: {notes['train_loss']:.4f}")
     print(f'Try it: anchor-jax generate --model {args.out}{" --raw" * (not args.chat)} "PROMPT"')
+
+
+def _attention(args: argparse.Namespace) -> str:
+    """A run is told from another by this, so a plan goes by its content and not its path."""
+    if not isinstance(setting := options.setting(args), Calibration):
+        return options.flags(args)
+    content = repr((setting.thetas, setting.config)).encode()
+    return f"calibration {hashlib.sha256(content).hexdigest()[:16]}"
 
 
 def _between(low: int, high: int) -> Any:

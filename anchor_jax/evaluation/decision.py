@@ -29,17 +29,24 @@ def decide(
 
     def cost_of(name: str) -> np.ndarray:
         with progress.stage(f"Prefilling {len(tokens):,} tokens, dense, to see what {name} cost"):
-            other = with_weights(model.with_attention(None), _converted(model, name))
+            other = model.with_attention(None)
+            other.implementation = None  # A named one may not take the other dtype.
+            other = with_weights(other, _converted(model, name))
             hidden = fidelity.whole_prefill(other, tokens)[0].astype(model.dtype)
             return np.array(fidelity.compare(model, tokens, hidden, dense.hidden)["kl"])
 
     # A 16-bit model is held against float32 only if it must be, since that doubles its weights.
     names = [_HALF] * (model.dtype == jnp.float32 or model.bits is not None)
     names += [_BYTES] * (model.bits is None)
-    yardsticks = {
-        name: float(store.array((name, tokens.tolist()), functools.partial(cost_of, name)))
-        for name in names
-    }
+    yardsticks = {}
+    for name in names:
+        try:
+            cost = store.array((name, tokens.tolist()), functools.partial(cost_of, name))
+            yardsticks[name] = float(cost)
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            progress.note(f"There is no room for a copy of the model with {name}.")
     speedup = dense.seconds / sparse.seconds
     use, reason = recommend(speedup, kl, max_kl, yardsticks, _failed_tasks(scores))
     return {
@@ -67,6 +74,8 @@ def recommend(
     gain = f"sparse is {speedup:.2f}x as fast"
     if max_kl is not None:
         return "sparse", f"{gain}, within your KL of {max_kl:g}"
+    if not yardsticks:
+        return "dense", f"{gain}, but its loss has no yardstick; name your own with --max-kl"
     name = max(yardsticks, key=lambda x: yardsticks[x])
     if kl <= yardsticks[name]:
         return "sparse", f"{gain}, and loses less than {name} would"

@@ -75,6 +75,7 @@ class Judge:
                 hidden = whole_prefill(model.with_attention(None), tokens)[0]
                 return np.asarray(hidden, np.float32)
 
+        warn_if_longer(model.attention, len(tokens))
         self.model, self.tokens = model, tokens
         self._dense = store.array(("hidden", tokens.tolist()), dense_pass).astype(model.dtype)
 
@@ -89,7 +90,6 @@ class Judge:
 
     def fully(self) -> dict[str, Any]:
         """The model's own setting."""
-        warn_if_longer(self.model.attention, len(self.tokens))
         with progress.stage(f"Prefilling {len(self.tokens):,} tokens, sparse, with the recall"):
             hidden, density, recall, error = jax.device_get(_with_recall(self.model, self.tokens))
         first = first_position(len(self.tokens))

@@ -106,18 +106,12 @@ def _search(tokens: Any, max_kl: float, model: Llama, store: Store) -> dict[str,
 def _compare(tokens: Any, asked: Request, model: Llama, store: Store) -> dict[str, Any]:
     saved = comparison.activations(model, tokens, store)
     if asked.plots:
-        pictures.attention_map(
-            saved, _for_one_head(asked.setting), asked.plots / "attention-map.png"
-        )
+        pictures.attention_map(saved, asked.setting, asked.plots / "attention-map.png")
     densities = asked.compare or [0.3, 0.4, 0.55]
     return {
         "tokens": len(tokens),
         **comparison.run(Judge(model, tokens, store), saved, densities, store),
     }
-
-
-def _for_one_head(setting: Setting) -> AnchorConfig:
-    return AnchorConfig(step=setting.config.step) if isinstance(setting, Calibration) else setting
 
 
 def decide(

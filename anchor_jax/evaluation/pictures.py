@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from anchor_jax.core.config import AnchorConfig
 from anchor_jax.evaluation import methods
 from anchor_jax.evaluation.comparison import Activations
+from anchor_jax.models.calibration import Calibration, Setting, config_of
 from anchor_jax.op.attention import select_stripes
 from anchor_jax.pallas_kernels.blocks import BLOCK
 from anchor_jax.system import plotting
@@ -88,15 +88,21 @@ def against_density(results: dict[str, Any], title: str, setting: str, path: Pat
     figure.savefig(path)
 
 
-def attention_map(saved: Activations, config: AnchorConfig, path: Path) -> None:
+def attention_map(saved: Activations, setting: Setting, path: Path) -> None:
     """Draws the head whose stripes add the most attention for each key that they keep."""
+    config = config_of(setting)
     length, size = saved.query.shape[2], config.step * BLOCK
     starts = np.arange(length)[:, None] // size * size
     columns = np.arange(length)
 
     def look(at: tuple[int, ...]) -> tuple[np.ndarray, float]:
         query, key = saved.head(*at)
-        stripes = select_stripes(query[None, :, None], key[None, :, None], config=config)
+        thetas = None
+        if isinstance(setting, Calibration):
+            thetas = np.array([setting.thetas[saved.layers[at[0]]][at[1]]])
+        stripes = select_stripes(
+            query[None, :, None], key[None, :, None], config=config, head_thetas=thetas
+        )
         return np.asarray(stripes.mask()[0, 0]), float(stripes.density[0, 0])
 
     def worth(at: tuple[int, ...]) -> float:

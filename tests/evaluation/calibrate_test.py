@@ -104,6 +104,18 @@ class CommandTest(parameterized.TestCase):
         self.assertRegex(err, message)
         self.assertNotIn("Loading the weights", err)
 
+    def test_tune_knows_a_plan_by_its_content(self):
+        plan, path, data = Calibration.load(PLAN), self.folder / "p.json", self.folder / "d.jsonl"
+        data.write_text('{"prompt": "a", "completion": "b"}')
+        flags = ("tune", *self.model, "--train", data, "--out", self.folder / "out", "--steps=1")
+        support.command_json(*flags, "--calibration", PLAN)
+        plan.save(path)
+        self.assertEqual(support.command_json(*flags, "--calibration", path)["resumed_from"], 1)
+        dataclasses.replace(plan, thetas=plan.thetas[::-1]).save(path)
+        status, _, err = support.command(*flags, "--calibration", path)
+        self.assertEqual(status, 1)
+        self.assertIn("attention", err)
+
     def test_plans_share_no_saved_answers(self):
         plan, other = Calibration.load(PLAN), self.folder / "other.json"
         dataclasses.replace(plan, thetas=plan.thetas[::-1]).save(other)

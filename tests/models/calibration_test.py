@@ -67,6 +67,12 @@ class FileTest(parameterized.TestCase):
         PLAN.save(path := support.scratch(self) / "plan.json")
         self.assertEqual(path.read_text(), PATH.read_text())
 
+    def test_a_changed_plan_is_still_one_of_thetas(self):
+        changed = dataclasses.replace(PLAN, config=AnchorConfig(step=1, summaries=True))
+        self.assertEqual(changed, PLAN)
+        with self.assertRaisesRegex(ValueError, "thetas must be 2 x 8"):
+            dataclasses.replace(PLAN, thetas=PLAN.thetas[0])
+
     @parameterized.parameters("utf-8-sig", "utf-16")
     def test_as_an_editor_saves_it(self, encoding):
         path = support.scratch(self) / "plan.json"
