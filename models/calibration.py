@@ -1,4 +1,4 @@
-"""A theta for each head of one model, and its file."""
+"""A budget for each head of one model, and its file."""
 
 import dataclasses
 import json
@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from anchor_jax.core.config import AnchorConfig, by_theta, probes_of
+from anchor_jax.core.config import AnchorConfig, probes_of
 from anchor_jax.models.config import LlamaConfig
 from anchor_jax.system import files
 
@@ -30,24 +30,23 @@ class Calibration:
         model = Llama.from_pretrained(name, attention=Calibration.load("plan.json"))
 
     Attributes:
-        thetas: For each layer, the `head_thetas` of `anchor_attention`.
+        budgets: For each layer, the budget of each query head. One may be over 1.
         config: The rest of the setting. Its own theta or budget is not used.
         tokens: The length that it was made at. A longer prompt gets a warning.
     """
 
-    thetas: tuple[tuple[float, ...], ...]
+    budgets: tuple[tuple[float, ...], ...]
     config: AnchorConfig
     tokens: int
     _shape: tuple[int, ...]
 
     def __post_init__(self) -> None:
         layers, heads = self._shape[:2]
-        thetas = np.asarray(self.thetas, np.float64)
-        if thetas.shape != (layers, heads) or np.isnan(thetas).any():
-            raise ValueError(f"thetas must be {layers} x {heads} and not NaN, got {thetas.shape}")
-        object.__setattr__(self, "thetas", tuple(map(tuple, thetas.tolist())))
-        config = dataclasses.replace(self.config, probes=probes_of(self.config))
-        object.__setattr__(self, "config", by_theta(config))
+        budgets = np.asarray(self.budgets, np.float64)
+        if budgets.shape != (layers, heads) or not ((budgets > 0) & (budgets < math.inf)).all():
+            raise ValueError(f"budgets must be {layers} x {heads} numbers above 0")
+        object.__setattr__(self, "budgets", tuple(map(tuple, budgets.tolist())))
+        object.__setattr__(self, "config", by_budget(self.config))
 
     def __repr__(self) -> str:
         return f"<Calibration of {self._shape[0]} x {self._shape[1]} heads at {self.tokens} tokens>"
@@ -81,16 +80,22 @@ class Calibration:
         fields |= {"model": dict(zip(_SHAPE, self._shape, strict=True)), "tokens": self.tokens}
         fields |= {name: getattr(self.config, name) for name in _SETTINGS}
         head = "".join(f'  "{name}": {json.dumps(x)},\n' for name, x in fields.items())
-        layers = ",\n".join(f"    {json.dumps(layer)}" for layer in self.thetas)
-        text = f'{{\n{head}  "thetas": [\n{layers}\n  ]\n}}\n'
+        layers = ",\n".join(f"    {json.dumps(layer)}" for layer in self.budgets)
+        text = f'{{\n{head}  "budgets": [\n{layers}\n  ]\n}}\n'
         files.write_atomically(Path(path).expanduser(), text.encode())
 
 
 type Setting = AnchorConfig | Calibration
 
 
-def made_for(model: LlamaConfig, thetas: Any, config: AnchorConfig, tokens: int) -> Calibration:
-    return Calibration(thetas, config, tokens, _shape_of(model))
+def by_budget(config: AnchorConfig) -> AnchorConfig:
+    """The setting under which a budget for each head is given."""
+    config = dataclasses.replace(config, theta=None, budget=0.5)
+    return dataclasses.replace(config, probes=probes_of(config))
+
+
+def made_for(model: LlamaConfig, budgets: Any, config: AnchorConfig, tokens: int) -> Calibration:
+    return Calibration(budgets, config, tokens, _shape_of(model))
 
 
 def config_of(setting: Setting) -> AnchorConfig:
@@ -122,25 +127,25 @@ def _shape_of(model: LlamaConfig) -> tuple[int, ...]:
 
 
 def _parsed(stored: dict[str, Any]) -> Calibration:
-    wanted = {"format", "version", "model", "tokens", *_SETTINGS, "thetas"}
+    wanted = {"format", "version", "model", "tokens", *_SETTINGS, "budgets"}
     if missing := wanted - stored.keys():
         raise ValueError(f"it lacks {sorted(missing)}")
     if unknown := stored.keys() - wanted:
         raise ValueError(f"it has the unknown fields {sorted(unknown)}")
-    model, thetas = stored["model"], stored["thetas"]
+    model, budgets = stored["model"], stored["budgets"]
     counts = {name: model.get(name) if isinstance(model, dict) else None for name in _SHAPE}
     for name, count in (counts | {"tokens": stored["tokens"]}).items():
         if type(count) is not int or count < 1:
             raise ValueError(f"{name} must be a positive integer, got {count!r}")
     shape = tuple(model[name] for name in _SHAPE)
-    if not isinstance(thetas, list) or len(thetas) != shape[0]:
-        raise ValueError(f"thetas must hold a list for each of {shape[0]} layers")
-    for number, layer in enumerate(thetas):
-        if not (isinstance(layer, list) and len(layer) == shape[1] and all(map(_is_nats, layer))):
-            raise ValueError(f"layer {number} of thetas must hold {shape[1]} numbers")
-    config = AnchorConfig(theta=math.inf, **{name: stored[name] for name in _SETTINGS})
-    return Calibration(tuple(thetas), config, stored["tokens"], shape)
+    if not isinstance(budgets, list) or len(budgets) != shape[0]:
+        raise ValueError(f"budgets must hold a list for each of {shape[0]} layers")
+    for number, layer in enumerate(budgets):
+        if not (isinstance(layer, list) and len(layer) == shape[1] and all(map(_is_number, layer))):
+            raise ValueError(f"layer {number} of budgets must hold {shape[1]} numbers above 0")
+    config = AnchorConfig(**{name: stored[name] for name in _SETTINGS})
+    return Calibration(tuple(budgets), config, stored["tokens"], shape)
 
 
-def _is_nats(x: object) -> bool:
-    return (type(x) is float and not math.isnan(x)) or (type(x) is int and abs(x) < 1e30)
+def _is_number(x: object) -> bool:
+    return isinstance(x, int | float) and not isinstance(x, bool) and 0 < x < 1e30

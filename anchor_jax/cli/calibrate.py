@@ -1,4 +1,4 @@
-"""Find a theta for each head of a model, and save the plan.
+"""Find a budget for each head of a model, and save the plan.
 
 It fits on the start of the text, and reports on as many tokens that it did not fit: the next ones
 or, if the text ends first, the end of Python's language reference.

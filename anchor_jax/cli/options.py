@@ -64,7 +64,7 @@ def add_model(
             "--budget", type=float, help="drop at most this estimated attention mass"
         )
         limit.add_argument(
-            "--calibration", metavar="PLAN.json", help="a theta for each head, from calibrate"
+            "--calibration", metavar="PLAN.json", help="a budget for each head, from calibrate"
         )
         attention.add_argument(
             "--summaries",
@@ -113,7 +113,7 @@ def setting_fields(args: argparse.Namespace) -> dict[str, Any]:
     """For JSON."""
     if isinstance(chosen := setting(args), AnchorConfig):
         return {"config": dataclasses.asdict(chosen)}
-    fields = dataclasses.asdict(chosen.config) | {"theta": None}
+    fields = dataclasses.asdict(chosen.config) | {"budget": None}
     return {"config": fields, "calibration": args.calibration}
 
 

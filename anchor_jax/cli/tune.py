@@ -97,7 +97,7 @@ def _attention(args: argparse.Namespace) -> str:
     """A run is told from another by this, so a plan goes by its content and not its path."""
     if not isinstance(setting := options.setting(args), Calibration):
         return options.flags(args)
-    content = repr((setting.thetas, setting.config)).encode()
+    content = repr((setting.budgets, setting.config)).encode()
     return f"calibration {hashlib.sha256(content).hexdigest()[:16]}"
 
 

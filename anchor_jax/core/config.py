@@ -94,11 +94,6 @@ def with_defaults(config: AnchorConfig) -> AnchorConfig:
     return config
 
 
-def by_theta(config: AnchorConfig) -> AnchorConfig:
-    """The setting under which a theta for each head is given."""
-    return dataclasses.replace(with_defaults(config), theta=math.inf, budget=None)
-
-
 def probes_of(config: AnchorConfig) -> int:
     if config.probes is not None:
         return config.probes

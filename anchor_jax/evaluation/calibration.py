@@ -1,7 +1,8 @@
-"""Finds a theta for each head: where a key saved costs the model's predictions the least.
+"""Finds a budget for each head: where a key saved costs the model's predictions the least.
 
 A head's error is weighed by how much the predictions move with its output. Each head then takes
-the theta that minimises `error + price * density`, at one price for all.
+the budget that minimises `error + price * density`, at one price for all. Unlike a
+theta, a budget keeps its KL on a longer prompt.
 """
 
 import dataclasses
@@ -16,11 +17,11 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from anchor_jax.core.config import PROBES, AnchorConfig, by_theta
+from anchor_jax.core.config import PROBES, AnchorConfig
 from anchor_jax.core.mask import Mask
 from anchor_jax.evaluation import fidelity
 from anchor_jax.models import Calibration, Llama
-from anchor_jax.models.calibration import config_of, made_for
+from anchor_jax.models.calibration import by_budget, config_of, made_for
 from anchor_jax.models.decoder.forward import forward, logits_of
 from anchor_jax.models.decoder.strategy import Strategy
 from anchor_jax.models.runtime import prompts
@@ -30,8 +31,10 @@ from anchor_jax.op.dense import dense_attention
 from anchor_jax.pallas_kernels.blocks import BLOCK
 from anchor_jax.system import progress
 
-_MEASURED = np.array([0, 3, 5, 6, 7, 8, 9, 10, 11, 12, 14, 17, 32], np.float32)
-_THETAS = np.arange(0, 32.1, 0.25)  # Those between the measured are interpolated.
+# Budgets, as nats below 1. Those between the measured ones are interpolated.
+_MEASURED = np.array([-1.5, 0, 1, 1.75, 2.5, 3.25, 4, 4.75, 5.5, 7, 9, 16], np.float32)
+_NATS = np.arange(-1.5, 16.1, 0.125)
+_BUDGETS = np.array([float(f"{x:.2g}") for x in np.exp(-_NATS)])
 _GROUPS = 4  # That the errors are measured on, evenly spread up to the last.
 _WINDOW, _WINDOWS = 512, 2  # The texts that the sensitivities are measured on.
 # A head's worst rows are rare, so one text flatters some heads. Each is charged this share of the
@@ -63,7 +66,7 @@ def calibrate(
         tokens: [T], as long as the prompts will be.
         density: Of a prefill of `tokens`.
         max_kl: The most KL from dense attention, in nats, on `tokens` and on `held_out`.
-        held_out: Another text, which the heads' thetas are not fitted to.
+        held_out: Another text, which the heads' budgets are not fitted to.
     """
     return run(model, tokens, density, max_kl, held_out).calibration
 
@@ -92,31 +95,31 @@ def run(
 ) -> Calibrated:
     base = config_of(model.attention or AnchorConfig())
     probes = PROBES if base.probes is None else base.probes
-    config = by_theta(dataclasses.replace(base, summaries=True, probes=probes))
+    config = by_budget(dataclasses.replace(base, summaries=True, probes=probes))
     texts = [_checked(model, x) for x in (tokens, held_out) if x is not None]
     length = len(texts[0])
     check_request(length, config.step, density, max_kl)
 
-    def plan(thetas: np.ndarray) -> Calibration:
-        return made_for(model.config, thetas, config, length)
+    def plan(budgets: np.ndarray) -> Calibration:
+        return made_for(model.config, budgets, config, length)
 
     dense = model.with_attention(None)
     with progress.stage("Measuring how much each head matters"):
         sensitivity = _sensitivity(dense, texts[0]).block_until_ready()
-    with progress.stage(f"Trying {len(_MEASURED)} thetas in each head, on {length:,} tokens"):
-        hidden, (kept, errors) = jax.device_get(_try_thetas(dense, texts[0], sensitivity, config))
+    with progress.stage(f"Trying {len(_MEASURED)} budgets in each head, on {length:,} tokens"):
+        hidden, (kept, errors) = jax.device_get(_try_budgets(dense, texts[0], sensitivity, config))
     choices = _Choices.of(kept, errors, length, config.step)
     references = [hidden]
     for text in texts[1:]:
         with progress.stage("Prefilling the held-out text, dense"):
             references.append(fidelity.whole_prefill(dense, text)[0].block_until_ready())
-    # Thetas are traced, so every try shares one compile.
-    trying = model.with_attention(plan(choices.thetas[0]))
+    # Budgets are traced, so every try shares one compile.
+    trying = model.with_attention(plan(choices.budgets[0]))
 
     @functools.cache
     def measure(choice: int, text: int) -> dict[str, Any]:
         with progress.stage(f"Checking a plan on the {('fitted', 'held-out')[text]} text"):
-            hidden, found = fidelity.whole_prefill(trying, texts[text], choices.thetas[choice])[:2]
+            hidden, found = fidelity.whole_prefill(trying, texts[text], choices.budgets[choice])[:2]
             scores = fidelity.compare(model, texts[text], hidden, references[text])
         progress.note(f"density {found.mean():.3f}, KL {scores['kl']:.2g}")
         return {"tokens": len(texts[text]), "density": float(found.mean()), **scores}
@@ -127,20 +130,20 @@ def run(
         assert max_kl is not None
         chosen = _within(max_kl, choices.errors, lambda *x: measure(*x)["kl"], len(texts))
     held = measure(chosen, 1) if len(texts) > 1 else None
-    return Calibrated(plan(choices.thetas[chosen]), measure(chosen, 0), held)
+    return Calibrated(plan(choices.budgets[chosen]), measure(chosen, 0), held)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Choices:
     """The best plan at each price, from the sparsest to the densest, and what is expected of it."""
 
-    thetas: np.ndarray  # [plans, layers, N]
+    budgets: np.ndarray  # [plans, layers, N]
     densities: np.ndarray
     errors: np.ndarray  # In about the units of KL.
 
     @classmethod
     def of(cls, kept: np.ndarray, errors: np.ndarray, length: int, step: int) -> "_Choices":
-        """From [layers, 1, N, measured thetas, sampled groups]."""
+        """From [layers, 1, N, measured budgets, sampled groups]."""
         if not np.isfinite(errors).all():
             raise FloatingPointError("the model's activations are not finite; try float32")
         layers, _, heads = kept.shape[:3]
@@ -150,16 +153,16 @@ class _Choices:
         errors = errors.mean(-1, np.float64).reshape(densities.shape) + 1e-30
 
         def finer(curves: np.ndarray) -> np.ndarray:
-            return np.array([np.interp(_THETAS, _MEASURED, curve) for curve in curves])
+            return np.array([np.interp(_NATS, _MEASURED, curve) for curve in curves])
 
         densities, errors = finer(densities), np.exp(finer(np.log(errors)))
         errors += _CAUTION * errors.mean(0)
         prices = errors.mean(0).max() * np.geomspace(1e4, 1e-10, 1400)
         best = np.array([(errors + price * densities).argmin(1) for price in prices])
-        best = np.vstack([best, np.full_like(best[0], len(_THETAS) - 1)])
+        best = np.vstack([best, np.full_like(best[0], len(_NATS) - 1)])
         each = np.arange(layers * heads)
         return cls(
-            _THETAS[best].reshape(-1, layers, heads).astype(np.float32),
+            _BUDGETS[best].reshape(-1, layers, heads),
             densities[each, best].mean(1),
             errors[each, best].sum(1),
         )
@@ -253,26 +256,26 @@ def _fisher(model: Llama, tokens: jax.Array, key: jax.Array) -> jax.Array:
 
 
 @ModelJit
-def _try_thetas(
+def _try_budgets(
     model: Llama, tokens: jax.Array, sensitivity: jax.Array, config: AnchorConfig
 ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-    """A dense pass's hidden states; and each head's stripes and error, by theta and group."""
+    """A dense pass's hidden states; and each head's stripes and error, by budget and group."""
     size, starts = config.step * BLOCK, _sampled_starts(len(tokens), config.step)
     implementation: Any = model.implementation
 
     def tried(query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask, weights: Any) -> Any:
         out = dense_attention(query, key, value, mask, implementation)
 
-        def one(start: jax.Array, theta: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def one(start: jax.Array, budget: jax.Array) -> tuple[jax.Array, jax.Array]:
             rows, want = (lax.dynamic_slice_in_dim(x, start, size, 1) for x in (query, out))
             group = Mask(start[None], start[None] + size)
             got = attend(
-                rows, key, value, group, config, implementation=implementation, limit=theta
+                rows, key, value, group, config, implementation=implementation, limit=budget
             )
             error = jnp.square(got.out.astype(jnp.float32) - want).mean(1)
             return got.kept[..., 0], (error * weights).sum(-1)
 
-        grid = np.meshgrid(starts.astype(np.int32), _MEASURED)
+        grid = np.meshgrid(starts.astype(np.int32), np.exp(-_MEASURED))
         found = lax.map(lambda x: one(*x), [x.ravel() for x in grid])
         return out, [jnp.moveaxis(x, 0, 2).reshape(*x.shape[1:], *grid[0].shape) for x in found]
 

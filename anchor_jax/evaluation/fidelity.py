@@ -38,7 +38,7 @@ class Prefill:
 def whole_prefill(model: Llama, tokens: jax.Array, limit: jax.Array | None = None) -> Any:
     """All the work of `model.prefill` on [T], keeping the hidden states and the densities too.
 
-    A `limit`, a scalar or [layers, N], stands in for the model's thetas or budget.
+    A `limit`, a scalar or [layers, N], stands in for the model's theta or budgets.
     """
     config, counts = model.config, jnp.array([len(tokens)])
     cache = caches.empty(caches.shape_for(config, 1, len(tokens)), model.dtype, model.mesh)

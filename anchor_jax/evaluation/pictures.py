@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from anchor_jax.core.config import limit_of
+from anchor_jax.core.mask import Mask
 from anchor_jax.evaluation import methods
 from anchor_jax.evaluation.comparison import Activations
 from anchor_jax.models.calibration import Calibration, Setting, config_of
-from anchor_jax.op.attention import select_stripes
+from anchor_jax.op.attention import select
 from anchor_jax.pallas_kernels.blocks import BLOCK
 from anchor_jax.system import plotting
 
@@ -97,12 +99,11 @@ def attention_map(saved: Activations, setting: Setting, path: Path) -> None:
 
     def look(at: tuple[int, ...]) -> tuple[np.ndarray, float]:
         query, key = saved.head(*at)
-        thetas = None
+        limit = limit_of(config)
         if isinstance(setting, Calibration):
-            thetas = np.array([setting.thetas[saved.layers[at[0]]][at[1]]])
-        stripes = select_stripes(
-            query[None, :, None], key[None, :, None], config=config, head_thetas=thetas
-        )
+            limit = setting.budgets[saved.layers[at[0]]][at[1]]
+        whole = Mask.causal(np.array([length], np.int32))
+        stripes = select(query[None, :, None], key[None, :, None], whole, config, limit)
         return np.asarray(stripes.mask()[0, 0]), float(stripes.density[0, 0])
 
     def worth(at: tuple[int, ...]) -> float:

@@ -1,5 +1,6 @@
 """The op: causal attention over a sink, a window and the selected stripes."""
 
+import dataclasses
 from typing import Any, Literal, overload
 
 import jax
@@ -9,7 +10,7 @@ from jax.typing import ArrayLike
 
 from anchor_jax import backends
 from anchor_jax.backends import Implementation
-from anchor_jax.core.config import AnchorConfig, by_theta, limit_of, probes_of, with_defaults
+from anchor_jax.core.config import AnchorConfig, limit_of, probes_of, with_defaults
 from anchor_jax.core.mask import Mask
 from anchor_jax.core.stripes import Stripes
 from anchor_jax.core.tasks import (
@@ -139,6 +140,19 @@ def select_stripes(
     checks.check_arrays(query, key, None)
     mask = checks.checked_mask(query, key, q_offset, query_seq_lengths, key_value_seq_lengths)
     config, limit = limit_for(query, config, head_thetas)
+    return select(query, key, mask, config, limit, scale, implementation)
+
+
+def select(
+    query: jax.Array,
+    key: jax.Array,
+    mask: Mask,
+    config: AnchorConfig,
+    limit: Any,
+    scale: float | None = None,
+    implementation: Implementation = None,
+) -> Stripes:
+    """`select_stripes` on checked arrays, with a `limit` as in `attend`."""
     plan = plan_for(query, mask, config, scale, implementation)
     task = Select(query, key, mask, _limits(query, limit))
     words = _run(lax.stop_gradient(task), plan, implementation)
@@ -151,7 +165,8 @@ def limit_for(
     """The config, and the `limit` of `attend`."""
     if head_thetas is None:
         return config, limit_of(config)
-    return by_theta(config), checks.checked_per_head("head_thetas", head_thetas, query.shape[2])
+    config = dataclasses.replace(with_defaults(config), theta=0.0, budget=None)
+    return config, checks.checked_per_head("head_thetas", head_thetas, query.shape[2])
 
 
 def attend(

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from anchor_jax import anchor_attention, select_stripes
+from anchor_jax import anchor_attention
 from anchor_jax.core.mask import Mask
 from anchor_jax.models import Llama
-from anchor_jax.models.calibration import Calibration, Setting, config_of
+from anchor_jax.models.calibration import Setting, config_of
 from anchor_jax.models.decoder.forward import forward, logits_of
 from anchor_jax.models.decoder.strategy import Strategy, limits_of
 from anchor_jax.models.weights.checkpoint import Weights
+from anchor_jax.op.attention import select
 from anchor_jax.pallas_kernels.blocks import BLOCK, pad_to
 from anchor_jax.system import progress
 from anchor_jax.tuning import data
@@ -37,18 +38,14 @@ def holding_loss(
         return loss(tuned, frozen, batch), None
 
     def attend(query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask, given: Any) -> Any:
-        words, thetas = given[0], None if given[1] is None else given[1][0]
-        shared: Any = {"key_value_seq_lengths": mask.stop, "implementation": model.implementation}
-        stripes = select_stripes(
-            query, key, config=config_of(setting), head_thetas=thetas, **shared
-        )
+        (words, limit), implementation = given, model.implementation
+        shared: Any = {"key_value_seq_lengths": mask.stop, "implementation": implementation}
+        stripes = select(query, key, mask, config_of(setting), limit, None, implementation)
         if words is not None:  # Then the selection is dead code, and is not compiled.
             stripes = dataclasses.replace(stripes, _words=words)
         return anchor_attention(query, key, value, stripes=stripes, **shared), stripes._words
 
-    strategy = Strategy(
-        attend, (held, limits_of(model) if isinstance(setting, Calibration) else None)
-    )
+    strategy = Strategy(attend, (held, limits_of(model)))
     hidden, _, used = forward(model, batch.tokens, batch.counts, strategy=strategy)
     return _losses_of(model, hidden, batch).sum() / (batch.targets >= 0).sum(), used
 

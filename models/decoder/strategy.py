@@ -34,17 +34,15 @@ class Strategy(NamedTuple):
 
 def has_dense_end(setting: Setting | None) -> bool:
     """Whether a prompt's last 128 rows, which matter most, keep every key."""
-    if isinstance(setting, AnchorConfig):
-        return with_defaults(setting).budget is not None
-    return setting is not None
+    return setting is not None and with_defaults(config_of(setting)).budget is not None
 
 
 def limits_of(model: "Llama", limit: Any = None) -> jax.Array:
-    """[layers, 1, N]: the model's thetas or budget; or `limit`, a scalar or [layers, N]."""
+    """[layers, 1, N]: the model's theta or budgets; or `limit`, a scalar or [layers, N]."""
     if limit is None:
         setting = model.attention
         assert setting is not None
-        limit = np.array(setting.thetas) if isinstance(setting, Calibration) else limit_of(setting)
+        limit = np.array(setting.budgets) if isinstance(setting, Calibration) else limit_of(setting)
     shape = (model.config.num_hidden_layers, model.config.num_attention_heads)
     return jnp.full(shape, limit, jnp.float32)[:, None]
 

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from anchor_jax import AnchorConfig, anchor_attention, backends, select_stripes
+from anchor_jax.core.mask import Mask
+from anchor_jax.op.attention import select
 from anchor_jax.testing.synthetic import striped_inputs
 from anchor_jax.testing.verify import Tolerance, relative_error, verify
 
@@ -100,6 +102,17 @@ class BackendSuite:
         result = verify(*arrays, config, self.implementation, head_thetas=[3.0, 8.0], **where)
         few, many = result.stripes[0].sum((1, 2))
         self.assertBetween(few, 1, many / 4)
+
+    def test_a_budget_for_each_head(self):
+        query, key, _ = self.inputs()
+        mask, options = Mask(np.int32([LAST]), np.int32([KEYS])), (None, self.implementation)
+        config = AnchorConfig(budget=0.5, step=2)
+        both, low, high = (
+            select(query, key, mask, config, np.float32(x), *options).mask()[0]
+            for x in ([0.02, 2], [0.02] * 2, [2] * 2)
+        )
+        np.testing.assert_array_equal(both, [low[0], high[1]])
+        self.assertGreater(low.sum((1, 2)).min(), 2 * high.sum((1, 2)).max())
 
     def test_any_offset_and_lengths_whatever_the_padding_holds(self):
         for seed in range(self.examples):

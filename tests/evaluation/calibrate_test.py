@@ -35,12 +35,12 @@ def measured(plan, tokens, limit=None):
 class CalibrateTest(absltest.TestCase):
     def test_the_keys_go_to_the_heads_that_matter(self):
         plan = calibrate(uneven(), FIT, density=0.96)
-        thetas = np.array(plan.thetas)
-        self.assertLess(thetas[:, :4].mean(), thetas[:, 4:].mean())
+        budgets = np.array(plan.budgets)
+        self.assertGreater(np.log(budgets[:, :4]).mean(), np.log(budgets[:, 4:]).mean())
         self.assertAlmostEqual(measured(plan, FIT)[0], 0.96, delta=0.01)
         density, kl = measured(plan, OTHER)
-        # Not even the sparsest single theta that keeps more does as well.
-        tries = (measured(plan, OTHER, np.float32(x)) for x in np.arange(0, 9, 0.25))
+        # Not even the sparsest single budget that keeps more does as well.
+        tries = (measured(plan, OTHER, np.float32(x)) for x in np.geomspace(4, 1e-3, 40))
         self.assertLess(kl, next(kl for found, kl in tries if found >= density))
 
     def test_a_kl_is_met_on_both_texts(self):
@@ -111,14 +111,14 @@ class CommandTest(parameterized.TestCase):
         support.command_json(*flags, "--calibration", PLAN)
         plan.save(path)
         self.assertEqual(support.command_json(*flags, "--calibration", path)["resumed_from"], 1)
-        dataclasses.replace(plan, thetas=plan.thetas[::-1]).save(path)
+        dataclasses.replace(plan, budgets=plan.budgets[::-1]).save(path)
         status, _, err = support.command(*flags, "--calibration", path)
         self.assertEqual(status, 1)
         self.assertIn("attention", err)
 
     def test_plans_share_no_saved_answers(self):
         plan, other = Calibration.load(PLAN), self.folder / "other.json"
-        dataclasses.replace(plan, thetas=plan.thetas[::-1]).save(other)
+        dataclasses.replace(plan, budgets=plan.budgets[::-1]).save(other)
         flags = (
             "eval",
             *self.model,

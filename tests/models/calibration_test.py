@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 
-from anchor_jax import AnchorConfig, anchor_attention, select_stripes
+from anchor_jax import AnchorConfig, anchor_attention
 from anchor_jax.evaluation import calibrate
 from anchor_jax.evaluation.fidelity import whole_prefill
 from anchor_jax.models import Calibration, Llama, generate
 from anchor_jax.models.decoder.forward import forward, logits_of
 from anchor_jax.models.decoder.strategy import Strategy
+from anchor_jax.op.attention import select
 from tests import support
 
 PATH = support.DATA / "calibration_v1.json"
@@ -31,21 +32,18 @@ def tiny(attention=PLAN):
 
 @functools.cache
 def by_hand(setting, dense_rows):
-    """The logits, and each head's density, from the public op with its last rows replaced."""
+    """The logits, and each head's density, from the op with its last rows replaced."""
     is_plan, length = isinstance(setting, Calibration), TOKENS.shape[1]
     is_dense = np.arange(length) >= length - dense_rows
 
-    def attend(query, key, value, _, thetas):
-        chosen = (
-            {"config": setting.config, "head_thetas": thetas[0]} if is_plan else {"config": setting}
-        )
+    def attend(query, key, value, mask, budgets):
+        config, limit = (setting.config, budgets) if is_plan else (setting, setting.budget)
+        stripes = select(query, key, mask, config, limit)
         dense = jax.nn.dot_product_attention(query, key, value, is_causal=True)
-        out = jnp.where(
-            is_dense[:, None, None], dense, anchor_attention(query, key, value, **chosen)
-        )
-        return out, select_stripes(query, key, **chosen).mask().sum(-1)
+        sparse = anchor_attention(query, key, value, stripes=stripes)
+        return jnp.where(is_dense[:, None, None], dense, sparse), stripes.mask().sum(-1)
 
-    strategy = Strategy(attend, np.float32(PLAN.thetas)[:, None])
+    strategy = Strategy(attend, np.float32(PLAN.budgets)[:, None])
     hidden, _, kept = forward(tiny(), TOKENS, np.int32([length]), strategy=strategy)
     groups = np.arange(length) // 128
     dropped = np.maximum(128 * groups - 256, 0) - np.asarray(kept)[:, 0][..., groups]
@@ -58,25 +56,25 @@ def on_a_mesh():
         support.tiny_folder(), "float32", PLAN, mesh=jax.make_mesh((2,), ("model",))
     )
     plan = calibrate(model, support.random_tokens(1024), density=0.95)
-    return np.asarray(model.prefill(TOKENS)[0]).tolist(), np.shape(plan.thetas)
+    return np.asarray(model.prefill(TOKENS)[0]).tolist(), np.shape(plan.budgets)
 
 
 class FileTest(parameterized.TestCase):
     def test_version_1_opens_and_is_written_as_it_was(self):
-        self.assertEqual((PLAN.thetas[1][3], PLAN.tokens, PLAN.config.step), (-1.5, 1024, 1))
+        self.assertEqual((PLAN.budgets[1][3], PLAN.tokens, PLAN.config.step), (1.5, 1024, 1))
         PLAN.save(path := support.scratch(self) / "plan.json")
         self.assertEqual(path.read_text(), PATH.read_text())
 
-    def test_a_changed_plan_is_still_one_of_thetas(self):
-        changed = dataclasses.replace(PLAN, config=AnchorConfig(step=1, summaries=True))
+    def test_a_changed_plan_is_still_one_of_budgets(self):
+        changed = dataclasses.replace(PLAN, config=AnchorConfig(theta=9, step=1, summaries=True))
         self.assertEqual(changed, PLAN)
-        with self.assertRaisesRegex(ValueError, "thetas must be 2 x 8"):
-            dataclasses.replace(PLAN, thetas=PLAN.thetas[0])
+        with self.assertRaisesRegex(ValueError, "budgets must be 2 x 8"):
+            dataclasses.replace(PLAN, budgets=PLAN.budgets[0])
 
     @parameterized.parameters("utf-8-sig", "utf-16")
     def test_as_an_editor_saves_it(self, encoding):
         path = support.scratch(self) / "plan.json"
-        path.write_text(PATH.read_text().replace("32.0", "32"), encoding, newline="\r\n")
+        path.write_text(PATH.read_text().replace("2.0,", "2,"), encoding, newline="\r\n")
         self.assertEqual(Calibration.load(path), PLAN)
 
     @parameterized.parameters(
@@ -87,10 +85,11 @@ class FileTest(parameterized.TestCase):
         ({"step": 0}, "step must be"),
         ({"summaries": "no"}, "summaries must be"),
         ({"budget": 0.1}, "unknown fields.*budget"),
-        ({"thetas": [[1] * 8]}, "each of 2 layers"),
-        ({"thetas": [[1] * 8, [1] * 7]}, "layer 1 of thetas"),
-        ({"thetas": [[np.nan] * 8] * 2}, "layer 0 of thetas"),
-        ({"thetas": [["1"] * 8] * 2}, "layer 0 of thetas"),
+        ({"budgets": [[1] * 8]}, "each of 2 layers"),
+        ({"budgets": [[1] * 8, [1] * 7]}, "layer 1 of budgets"),
+        ({"budgets": [[np.nan] * 8] * 2}, "layer 0 of budgets"),
+        ({"budgets": [[0] * 8] * 2}, "above 0"),
+        ({"budgets": [["1"] * 8] * 2}, "layer 0 of budgets"),
         (PATH.read_text()[:200], "not JSON"),
         ("[" * 20000, "not JSON"),
         (2**20, "over 1 MiB"),
@@ -105,7 +104,7 @@ class FileTest(parameterized.TestCase):
 
 
 class ModelTest(parameterized.TestCase):
-    def test_each_head_takes_its_own_theta(self):
+    def test_each_head_takes_its_own_budget(self):
         self.assertIs(tiny().attention, PLAN)
         assert_close(tiny()(TOKENS), by_hand(PLAN, 0)[0])
         self.assertIsNone(tiny().with_attention(None).attention)

@@ -35,7 +35,7 @@ LLAMA_2_7B = {
     "num_hidden_layers": 32,
     "num_attention_heads": 32,
 }
-CALIBRATED = {"theta": 10, "probes": 4, "summaries": True}
+CALIBRATED = {"summaries": True}
 # Mosaic prints ptxas's report, and XLA logs ptxas's warning about any other kernel that spills.
 VERBOSE = {"MOSAIC_GPU_DUMP_PTXAS": "1", "TF_CPP_MIN_LOG_LEVEL": "0"}
 

@@ -118,8 +118,8 @@ class LossTest(absltest.TestCase):
         self.assertGreater(abs(loss(0 * words)[0] - own), 1e-3)
 
     def test_a_calibration_selects_the_stripes_that_are_held(self):
-        thetas = np.linspace(-3, 5, 16).reshape(2, 8)
-        plan = made_for(self.model.config, thetas, AnchorConfig(summaries=True), 1024)
+        budgets = np.geomspace(0.01, 4, 16).reshape(2, 8)
+        plan = made_for(self.model.config, budgets, AnchorConfig(summaries=True), 1024)
         tuned, frozen = split(self.model.with_attention(plan))
         batch = data.stacked([example(1000, 16)], 1)
         held, _ = jax.jit(objective.holding_loss)(tuned, None, frozen, batch)
