@@ -37,11 +37,6 @@ class Block(NamedTuple):
         """The nearest real row of the query array to each position: padding is never read."""
         return jnp.minimum(jnp.maximum(positions, self.offset), self.stop - 1) - self.offset
 
-    def candidates(self, step: int) -> jax.Array:
-        """How many keys lie between the sink and this block's window."""
-        group_start = self.first - lax.rem(self.first, jnp.int32(step * BLOCK))
-        return jnp.maximum(group_start - 2 * BLOCK, 0)
-
 
 class Operands(NamedTuple):
     """Of one launch of an attention kernel, as arrays or as refs. Lists run over (B, N, groups)."""
@@ -51,9 +46,18 @@ class Operands(NamedTuple):
     value: Ref
     spans: Ref  # int32 [B, 3]: see `Block.load`.
     ids: Ref  # int32 [lists, capacity]
-    dropped: Ref  # int32 [lists]: the candidates that each list leaves out.
+    dropped: Ref  # int32 [lists]: the key at position p of the window is entry `p - dropped`.
     order: Ref  # int32 [lists]: the order in which to start them.
     out: Ref  # [B, T, N, D], of which the launch writes its own rows.
+    lows: Ref = None  # int32 [lists, step * 128]: each row's first entry, if not all are 0.
+
+
+class Residuals(NamedTuple):
+    """What the backward kernels need as well."""
+
+    d_out: Ref  # [B, T, N, D]
+    lse: Ref  # float32 [lists, step * 128]. Infinite in rows that are not real.
+    delta: Ref  # Likewise, but 0 there.
 
 
 def pad_to(x: jax.Array, axis: int, size: int) -> jax.Array:

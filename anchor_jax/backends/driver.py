@@ -26,13 +26,15 @@ from anchor_jax.core.tasks import (
     Attend,
     Attended,
     AttendOnStripes,
+    Backward,
+    Gradients,
     Plan,
     Select,
     SelectAndAttend,
     Task,
 )
 from anchor_jax.pallas_kernels import histogram
-from anchor_jax.pallas_kernels.blocks import BLOCK, WORD, Operands
+from anchor_jax.pallas_kernels.blocks import BLOCK, WORD, Operands, Residuals
 
 # A launch's lists have room for every key. They may take 512 MiB, or up to 2 GiB where less would
 # leave a launch with too few lists to fill the GPU.
@@ -42,6 +44,9 @@ _LIST_BYTES, _MOST_LIST_BYTES, _ENOUGH_LISTS = 1 << 29, 1 << 31, 512
 class _Launch(NamedTuple):
     starts: jax.Array  # [B, groups]
     blocks: Blocks  # Rows [B, groups, step, 128, N, D]
+    low: jax.Array  # [B, groups]: see `Mask.candidates`.
+    high: jax.Array
+    key: jax.Array  # What selection reads.
     origin: jax.Array  # [B, K, D]
 
 
@@ -68,7 +73,9 @@ class Driver(Backend):
 
         def one_launch(out: jax.Array, number: jax.Array) -> tuple[jax.Array, Any]:
             launch, kept = stripes_of(number)
-            out, lse = self._attend_launch(task, plan, launch.starts, kept, out)
+            operands = self._operands(task, plan, launch, kept, out)
+            with jax.named_scope("attend"):
+                out, lse = self.kernels.attend_lists(operands, **self._settings(plan))
             summary = self._summarise(task, plan, launch, kept) if plan.summaries else None
             return out, (lse.reshape(batch_size, heads, -1), bits.count(kept), summary)
 
@@ -81,6 +88,31 @@ class Driver(Backend):
                 out, lse = _with_summaries(task, plan, summary, rows // BLOCK, out, lse)
         return Attended(out, lse, kept[:, :, : plan.groups])
 
+    def gradients(self, task: Backward, plan: Plan) -> Gradients:
+        if not hasattr(self.kernels, "key_gradients"):
+            return super().gradients(task, plan)
+        launches, stripes_of = self._launches(task, plan)
+
+        def one_launch(sums: Gradients, number: jax.Array) -> tuple[Gradients, None]:
+            launch, kept = stripes_of(number)
+            operands = self._operands(task, plan, launch, kept, sums.query)
+            positions = _positions(plan, launch.starts)
+            is_real = task.mask.is_real(positions)[..., None]
+            lse, delta = (
+                jnp.where(is_real, _rows_at(x, task.mask, positions), fill)
+                .swapaxes(1, 2)
+                .reshape(len(operands.ids), -1)
+                for x, fill in ((task.lse, jnp.inf), (task.delta, 0))
+            )
+            given, settings = (operands, Residuals(task.d_out, lse, delta)), self._settings(plan)
+            with jax.named_scope("gradients"):
+                d_keys = self.kernels.key_gradients(*given, sums.key, sums.value, **settings)
+                return Gradients(self.kernels.query_gradients(*given, **settings), *d_keys), None
+
+        zeros = jnp.zeros(task.key.shape, jnp.float32)
+        empty = Gradients(lax.empty(task.query.shape, task.query.dtype), zeros, zeros)
+        return lax.scan(one_launch, empty, launches)[0]
+
     def anchors(self, task: Select, plan: Plan) -> jax.Array:
         return self._anchors(task, plan, task.mask.group_starts(plan.step, jnp.arange(plan.groups)))
 
@@ -92,40 +124,56 @@ class Driver(Backend):
         most = self.groups_per_launch or _groups_that_fit(batch_size * heads, keys, plan.step)
         launches = ceil_div(plan.groups, most)
         groups = ceil_div(plan.groups, launches)
-        moments = estimate.moments_of(task.key)
+        moments = estimate.moments_of(task.key, mask.segments)
+        key, origin = task.key, moments.origin[:, 0]
+        if mask.segments is not None:  # Each has its own origin, and the kernels take one.
+            key, origin = estimate.centred(key, moments).astype(jnp.bfloat16), 0 * origin
 
         def stripes_of(number: jax.Array) -> tuple[_Launch, jax.Array]:
             numbers = number * groups + jnp.arange(groups)
             starts = mask.group_starts(plan.step, numbers)
-            launch = _Launch(starts, _blocks(task, plan, starts, moments), moments.origin[:, 0])
-            if isinstance(task, AttendOnStripes):
+            low, high = mask.candidates(plan.step, starts)
+            blocks = _blocks(task, plan, starts, high, moments)
+            launch, width = _Launch(starts, blocks, low, high, key, origin), ceil_div(keys, WORD)
+            if isinstance(task, AttendOnStripes | Backward):
                 kept = jnp.take(task.words, numbers, axis=2, mode="clip")
+            elif mask.sliding_window is not None:
+                kept = jnp.zeros((batch_size, heads, groups, width), jnp.uint32)
             else:
                 kept = self._select_launch(task, plan, launch)
-            stops = BLOCK + mask.candidates(plan.step, starts)
-            return launch, kept & bits.between(BLOCK, stops[:, None], ceil_div(keys, WORD))
+            return launch, kept & bits.between(low[:, None], high[:, None], width)
 
         return jnp.arange(launches), stripes_of
 
+    def _settings(self, plan: Plan) -> dict[str, Any]:
+        scoring = plan.scoring
+        return {
+            "step": plan.step,
+            "scale": scoring.scale,
+            "cap": scoring.cap,
+            "options": self.options,
+        }
+
     def _anchors(self, task: Task, plan: Plan, starts: jax.Array) -> jax.Array:
+        low, high = task.mask.candidates(plan.step, starts)
         return self.kernels.score_anchors(
             *(task.query, task.key, _spans(task.mask, starts)),
-            blocks=starts.shape[1] * plan.step,
-            step=plan.step,
-            scale=plan.scoring.scale,
+            jnp.where(high > low, low - BLOCK, -1),
             log_sum_exp=plan.rule == "variance",
-            options=self.options,
+            **self._settings(plan),
         )
 
     def _select_launch(
         self, task: Select | SelectAndAttend, plan: Plan, launch: _Launch
     ) -> jax.Array:
         """The words [B, N, groups, W] of one launch, right for each group's candidates."""
-        (starts, blocks, origin), key = launch, task.key
+        starts, blocks, low, high, key, origin = launch
         (batch_size, groups), kv_heads = starts.shape, key.shape[2]
         shared = task.query.shape[2] // kv_heads
         with jax.named_scope("anchor"):
             anchors = self._anchors(task, plan, starts).swapaxes(1, 2)
+            if task.sink_logits is not None:
+                anchors = estimate.with_sink_logits(anchors, task.sink_logits[:, None], plan.rule)
             anchors = anchors.reshape(blocks.rows.shape[:-1])
 
         # The kernels' lists run over (group, query head), so that neighbours stop together.
@@ -134,25 +182,35 @@ class Driver(Backend):
             weights = test.weights.reshape(len(test.weights), *split, key.shape[3])
             return Test(
                 lax.collapse(weights.transpose(1, 4, 0, 3, 2, 5, 6), 4, 6),
-                lax.collapse(test.level.reshape(split).transpose(0, 3, 2, 1, 4), 3, 5),
+                *jax.tree.map(
+                    lambda x: lax.collapse(x.reshape(split).transpose(0, 3, 2, 1, 4), 3, 5),
+                    test[1:],
+                ),
             )
 
-        candidates = task.mask.candidates(plan.step, starts)
-        stops = jnp.repeat(jnp.where(candidates > 0, BLOCK + candidates, 0), shared, axis=1)
+        stops = jnp.repeat(jnp.where(high > low, high, 0), shared, axis=1)
+        lows = None if task.mask.is_plain else jnp.repeat(low, shared, axis=1)
+        settings = {"cap": plan.scoring.cap, "options": self.options}
         limit = jnp.tile(task.limit.reshape(batch_size, kv_heads, shared), groups)
 
         def passing(test: Test, theta: jax.Array) -> jax.Array:
             thresholds = test.thresholds(theta[:, :, None])
             parts = (slice(i, i + MAX_STEP) for i in range(0, thresholds.shape[2], MAX_STEP))
-            select = functools.partial(self.kernels.select_keys, key, origin, options=self.options)
-            words = (select(test.weights[:, :, :, x], thresholds[:, :, x], stops) for x in parts)
+            words = (
+                self.kernels.select_keys(
+                    *(key, origin, test.weights[:, :, :, x], thresholds[:, :, x], stops, lows),
+                    None if test.offset is None else test.offset[:, :, x],
+                    **settings,
+                )
+                for x in parts
+            )
             return functools.reduce(jnp.bitwise_or, words)
 
         with jax.named_scope("select"):
             pooled = by_list(blocks.pooled(plan.rule, anchors, plan.weighs_rows))
             if plan.by_budget:
                 mass, bins = self.kernels.weigh_keys(
-                    key, origin, *pooled, stops, options=self.options
+                    key, origin, *pooled[:2], stops, lows, pooled.offset, **settings
                 )
                 lowest = histogram.bins_within(mass, limit[..., None])
                 words = _keys_from_bin(bins, lowest, key.shape[1])
@@ -169,8 +227,8 @@ class Driver(Backend):
         """[B, N, the launch's blocks, ...]."""
         (batch_size, heads, groups, width), kv_heads = kept.shape, task.key.shape[2]
         split = (batch_size, kv_heads, heads // kv_heads, groups, plan.step)
-        stops = BLOCK + task.mask.candidates(plan.step, launch.starts)[:, None]
-        dropped = ~kept & bits.between(BLOCK, stops, width)
+        low, high = launch.low[:, None], launch.high[:, None]
+        dropped = ~kept & bits.between(low, high, width)
 
         # The kernel's rows run over (group, query head, block), so that neighbours stop together.
         def by_row(x: jax.Array) -> jax.Array:
@@ -189,54 +247,64 @@ class Driver(Backend):
         means = (means / plan.scoring.scale).astype(task.query.dtype)
         state = self.kernels.summarise_keys(
             *(means, task.key, task.value, by_row(dropped[:, :, :, None])),
-            by_row(jnp.where(stops > BLOCK, stops, 0)[..., None])[:, 0],
+            *(by_row(x[..., None])[:, 0] for x in (low, high)),
             scale=plan.scoring.scale,
             options=self.options,
         )
         means = means.astype(jnp.float32) * plan.scoring.scale
         return jax.tree.map(by_block, Summary.of(means, Softmax(*state), variance))
 
-    def _attend_launch(
-        self, task: Attend, plan: Plan, starts: jax.Array, kept: jax.Array, out: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
-        """Writes one launch's rows into `out`, and also returns their log-sum-exp."""
-        query, key, value, mask, _ = task
-        step, width, lists = plan.step, kept.shape[-1], kept.shape[:3]
+    def _operands(
+        self, task: Attend | Backward, plan: Plan, launch: _Launch, kept: jax.Array, out: jax.Array
+    ) -> Operands:
+        """With each group's list of all that it sees."""
+        query, key, value, mask = task[:4]
+        starts, width, lists = launch.starts, kept.shape[-1], kept.shape[:3]
         with jax.named_scope("lists"):
-            candidates = mask.candidates(step, starts)[:, None]
-            stops = jnp.minimum(starts + step * BLOCK, mask.stop[:, None])[:, None]
-            visible = bits.between(0, stops, width) & (
-                kept | ~bits.between(BLOCK, BLOCK + candidates, width)
+            low, high = launch.low[:, None], launch.high[:, None]
+            stops = jnp.minimum(starts + plan.step * BLOCK, mask.stop[:, None])[:, None]
+            visible = bits.between(low - BLOCK, stops, width) & (
+                kept | ~bits.between(low, high, width)
             )
             stops = jnp.broadcast_to(stops, lists).ravel()
-            ids = self.kernels.expand_lists(visible.reshape(-1, width), stops, options=self.options)
-            dropped = (candidates - bits.count(kept)).ravel()
-            order = _schedule(stops - dropped, lists[2] * query.shape[2] // key.shape[2])
-
-        with jax.named_scope("attend"):
-            return self.kernels.attend_lists(
-                Operands(query, key, value, _spans(mask, starts), ids, dropped, order, out),
-                step=step,
-                scale=plan.scoring.scale,
-                options=self.options,
+            dropped = high - BLOCK - bits.count(kept)
+            # A list is led in by entries that no row sees, so that the window's keys keep their
+            # places in the tiles. Or one segment's stripes would change how another's sums round.
+            lead = jnp.zeros_like(dropped) if mask.is_plain else dropped % BLOCK
+            dropped, lows = dropped - lead, None
+            ids = self.kernels.expand_lists(
+                visible.reshape(-1, width), stops, lead.ravel(), options=self.options
             )
+            if not mask.is_plain:
+                is_lead = jnp.arange(BLOCK) < lead.reshape(-1, 1)
+                ids = ids.at[:, :BLOCK].set(jnp.where(is_lead, 0, ids[:, :BLOCK]))
+                firsts = mask.firsts(_positions(plan, starts)).reshape(len(query), 1, lists[2], -1)
+                lows = jnp.maximum(firsts - dropped[..., None], lead[..., None])
+                lows = lows.reshape(len(ids), -1)
+            order = _schedule(stops - dropped.ravel(), lists[2] * query.shape[2] // key.shape[2])
+        spans = _spans(mask, starts)
+        return Operands(query, key, value, spans, ids, dropped.ravel(), order, out, lows)
 
 
-def _blocks(task: Task, plan: Plan, starts: jax.Array, moments: Moments) -> Blocks:
-    query, mask = task.query, task.mask
-    shape = (*starts.shape, plan.step, BLOCK)
-    positions = starts[:, :1] + jnp.arange(starts.shape[1] * plan.step * BLOCK)
-    is_real = (positions >= mask.start[:, None]) & (positions < mask.stop[:, None])
-    sequences = jnp.arange(len(query))[:, None]
-    rows = query.at[sequences, positions - mask.start[:, None]].get(
-        mode="clip", wrap_negative_indices=False
-    )
-    entries = mask.candidates(plan.step, starts) // BLOCK
+def _positions(plan: Plan, starts: jax.Array) -> jax.Array:
+    return starts[:, :1] + jnp.arange(starts.shape[1] * plan.step * BLOCK)
+
+
+def _rows_at(x: jax.Array, mask: Mask, positions: jax.Array) -> jax.Array:
+    at = (jnp.arange(len(x))[:, None], positions - mask.start[:, None])
+    return x.at[at].get(mode="clip", wrap_negative_indices=False)
+
+
+def _blocks(task: Task, plan: Plan, starts: jax.Array, high: jax.Array, moments: Moments) -> Blocks:
+    query, mask, positions = task.query, task.mask, _positions(plan, starts)
+    shape, rows = (*starts.shape, plan.step, BLOCK), _rows_at(query, mask, positions)
+    at = (jnp.arange(len(query))[:, None], estimate.entries_for(high))
     shared = query.shape[2] // task.key.shape[2]
     return Blocks(
         rows.reshape(*shape, *query.shape[2:]).astype(jnp.float32) * plan.scoring.scale,
-        is_real.reshape(shape),
-        Moments(*(jnp.repeat(x[sequences, entries], shared, axis=2)[:, :, None] for x in moments)),
+        mask.has_say(plan.step, positions).reshape(shape),
+        Moments(*(jnp.repeat(x[at], shared, axis=2)[:, :, None] for x in moments)),
+        plan.scoring,
     )
 
 
@@ -246,9 +314,13 @@ def _with_summaries(
     """Adds to each row the summary of its block, which `blocks` [B, T] numbers."""
     sequences = jnp.arange(len(out))[:, None]
     mine = Summary(*(x.swapaxes(1, 2).at[sequences, blocks].get(mode="clip") for x in summary))
-    is_real = (jnp.arange(out.shape[1]) < (task.mask.stop - task.mask.start)[:, None])[..., None]
-    new, new_lse = mine.added_to(task.query.astype(jnp.float32) * plan.scoring.scale, out, lse)
-    return jnp.where(is_real[..., None], new, 0).astype(out.dtype), jnp.where(is_real, new_lse, 0)
+    positions = task.mask.start[:, None] + jnp.arange(out.shape[1])
+    has_say = task.mask.has_say(plan.step, positions)[..., None]
+    rows = task.query.astype(jnp.float32) * plan.scoring.scale
+    new, new_lse = mine.added_to(mine.scores(rows, has_say, plan.scoring), out, lse)
+    return jnp.where(has_say[..., None], new, out).astype(out.dtype), jnp.where(
+        has_say, new_lse, lse
+    )
 
 
 def _in_order(per_launch: jax.Array) -> jax.Array:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import jax
 from jax.typing import DTypeLike
 
+from anchor_jax.backends import backward
 from anchor_jax.backends.target import Target
-from anchor_jax.core.tasks import Answer, Attend, Attended, Plan, Select, Task
+from anchor_jax.core.tasks import Answer, Attend, Attended, Backward, Gradients, Plan, Select, Task
 
 
 class Shape(NamedTuple):
@@ -36,6 +37,10 @@ class Backend(abc.ABC):
     def attend(self, task: Attend, plan: Plan) -> Attended:
         """Rows that are not real come out as zeros."""
 
+    def gradients(self, task: Backward, plan: Plan) -> Gradients:
+        """Without the summaries' share, in any float dtype. Zeros for what is not real."""
+        return backward.of_keys(task, plan)
+
     def objection(self, dtype: DTypeLike, head_dim: int, target: Target | None) -> str | None:
         """Why it cannot serve such arrays, as the rest of a sentence. The target may be unknown."""
         return None
@@ -53,4 +58,9 @@ class Backend(abc.ABC):
         return None
 
     def answer(self, task: Task, plan: Plan) -> Answer:
+        if isinstance(task, Backward):
+            found = self.gradients(task, plan)
+            if plan.summaries:
+                found = jax.tree.map(jax.numpy.add, found, backward.of_summaries(task, plan))
+            return Gradients(*(x.astype(task.query.dtype) for x in found))
         return self.select(task, plan) if isinstance(task, Select) else self.attend(task, plan)

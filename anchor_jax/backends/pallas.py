@@ -13,7 +13,7 @@ from anchor_jax.backends import toolchain
 from anchor_jax.backends.driver import Driver
 from anchor_jax.backends.interface import Backend, Shape
 from anchor_jax.backends.target import Target
-from anchor_jax.core.tasks import Attend, Attended, Plan, Select
+from anchor_jax.core.tasks import Attend, Attended, Backward, Gradients, Plan, Select
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,3 +55,6 @@ class Pallas(Backend):
 
     def attend(self, task: Attend, plan: Plan) -> Attended:
         return self.configured().attend(task, plan)
+
+    def gradients(self, task: Backward, plan: Plan) -> Gradients:
+        return self.configured().gradients(task, plan)

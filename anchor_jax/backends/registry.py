@@ -6,8 +6,8 @@ from anchor_jax.backends.xla import Xla
 
 # Best first. The last serves every call.
 BACKENDS: dict[str, Backend] = {
-    "mosaic": Pallas("hopper", (64, 128), uses_wgmma=True),
-    "mosaic_mma": Pallas("ampere", (16, 32, 64, 128)),
+    "mosaic": Pallas("hopper", (64, 96, 128, 256), uses_wgmma=True),
+    "mosaic_mma": Pallas("ampere", (16, 32, 64, 96, 128, 256)),
     "xla": Xla(),
 }
 ALIASES = {"triton": "mosaic_mma"}

@@ -54,6 +54,7 @@ def run(
     torch_python: str | None = None,
     attention_only: bool = False,
     fit_inputs: bool = False,
+    backward: bool = False,
 ) -> dict[str, Any]:
     """One row of results.
 
@@ -90,7 +91,7 @@ def run(
         (query, key, _), stripes = arrays, stripes_for(config, arrays)
         main = attention(config, stripes if attention_only else None)
         error = verify.verify_samples(arrays, main.result(), stripes, config)
-        if fit_inputs and case.density and config.budget and not attention_only:
+        if fit_inputs and case.density and config.budget and not (attention_only or backward):
             by_theta = fitted(dataclasses.replace(config, theta=0.0, budget=None), case.density)
             beside["theta"] = program = attention(by_theta, None)
             theta_stripes = stripes_for(by_theta, arrays)
@@ -104,6 +105,11 @@ def run(
     }
     if attention_only:
         return row | {"seconds": measure.medians({"attention": main}, repeats)["attention"]}
+
+    if backward:
+        return row | _with_gradients(
+            case, arrays, config, implementation, density, repeats, torch_python
+        )
 
     whole = Mask.causal(np.array([case.tokens], np.int32))
     with contextlib.ExitStack() as stack:
@@ -142,3 +148,39 @@ def run(
         "stage_seconds": {name: seconds[name] for name in stages},
         **main.memory(),
     }
+
+
+def _with_gradients(
+    case: Case,
+    arrays: tuple[jax.Array, ...],
+    config: AnchorConfig,
+    implementation: Backend,
+    density: float,
+    repeats: int,
+    torch_python: str | None,
+) -> dict[str, Any]:
+    """The forward and the backward pass together."""
+    dtype = arrays[0].dtype
+    d_out = jax.random.normal(jax.random.key(0), arrays[0].shape, dtype)
+
+    def both(op: Any) -> Program:
+        return Program(lambda d_out, *x: jax.vjp(op, *x)[1](d_out), d_out, *arrays)
+
+    def ours(config: AnchorConfig) -> Program:
+        return both(
+            functools.partial(anchor_attention, config=config, implementation=implementation)
+        )
+
+    main = ours(config)
+    with contextlib.ExitStack() as stack:
+        if dense.has_cudnn(dtype, case.head_dim):
+            baselines: dict[str, Timer] = {"cudnn": both(dense.cudnn_attention)}
+        else:
+            baselines = {"dense": ours(dense.EVERYTHING)}
+        if torch_python is not None:
+            sizes = (case.tokens, case.heads, case.kv_heads, case.head_dim)
+            timer = measure.torch_timer(torch_python, "gradients", *sizes, dtype.name)
+            baselines["torch"] = stack.enter_context(timer)
+        seconds = measure.medians({"op": main, **baselines}, repeats)
+    found = measure.speedups(seconds.pop("op"), seconds, density)
+    return {"passes": "forward and backward", **found, **main.memory()}

@@ -10,14 +10,24 @@ import torch
 
 
 def attention(*arguments: str) -> Callable[[], Any]:
-    tokens, heads, kv_heads, head_dim = map(int, arguments[:4])
-    query, key, value = (
-        torch.randn(1, count, tokens, head_dim, dtype=getattr(torch, arguments[4]))
-        for count in (heads, kv_heads, kv_heads)
-    )
-    return lambda: torch.nn.functional.scaled_dot_product_attention(
-        query, key, value, is_causal=True, enable_gqa=True
-    )
+    arrays = _arrays(*arguments)
+    return lambda: _attend(*arrays)
+
+
+def gradients(*arguments: str) -> Callable[[], Any]:
+    arrays = [x.requires_grad_() for x in _arrays(*arguments)]
+    d_out = torch.randn_like(arrays[0])
+    return torch.enable_grad()(lambda: torch.autograd.grad(_attend(*arrays), arrays, d_out))
+
+
+def _arrays(tokens: str, heads: str, kv_heads: str, head_dim: str, dtype: str) -> list[Any]:
+    shapes = ((1, int(count), int(tokens), int(head_dim)) for count in (heads, kv_heads, kv_heads))
+    return [torch.randn(shape, dtype=getattr(torch, dtype)) for shape in shapes]
+
+
+def _attend(*arrays: Any) -> Any:
+    attend = torch.nn.functional.scaled_dot_product_attention
+    return attend(*arrays, is_causal=True, enable_gqa=True)
 
 
 def prefill(name: str, tokens: str, dtype: str) -> Callable[[], Any]:
@@ -55,7 +65,7 @@ def _pretrained(name: str, dtype: str) -> Any:
 
 @torch.no_grad()
 def main() -> None:
-    makers: dict[str, Any] = {"attention": attention, "prefill": prefill, "decoding": decoding}
+    makers: dict[str, Any] = {x.__name__: x for x in (attention, gradients, prefill, decoding)}
     run = makers[sys.argv[1]](*sys.argv[2:])
     for _ in sys.stdin:
         start = time.perf_counter()

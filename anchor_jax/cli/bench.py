@@ -56,6 +56,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--decode", action="store_true", help="time a generated token, at 1k and 8k of context"
     )
+    parser.add_argument(
+        "--backward", action="store_true", help="time the op's forward and backward pass together"
+    )
     # How the suite steers its steps.
     parser.add_argument("--kernel-options", type=options.json_object, help=argparse.SUPPRESS)
     parser.add_argument("--attention-only", action="store_true", help=argparse.SUPPRESS)
@@ -73,6 +76,8 @@ def run(args: argparse.Namespace) -> int:
         args.density or args.decode or args.sweep or args.suite or not args.model
     ):
         raise ValueError("--calibration times a whole prefill: give --model, and no --density")
+    if args.backward:
+        _refuse(args, "--backward", "model", "decode", "sweep", "suite")
     if args.decode:
         return _decode(args)
     if args.sweep:
@@ -113,7 +118,7 @@ def _op(args: argparse.Namespace) -> tuple[str, list[dict[str, Any]]]:
     return backend, [
         op.run(
             *(case, config, dtype, _configured(args, backend, case.head_dim, case.tokens)),
-            *(args.repeats, args.torch_python, args.attention_only, fit_inputs),
+            *(args.repeats, args.torch_python, args.attention_only, fit_inputs, args.backward),
         )
         for case in cases
     ]

@@ -2,17 +2,19 @@
 
 A test drops key `k` if `sum_p weights[p] . (k - origin)**(p + 1) < level - theta`. Any origin
 gives the same answer in exact arithmetic. One near the keys keeps a large key bias, as Qwen2 has,
-from cancelling in the squares.
+from cancelling in the squares. Under a soft cap, the sum gets an offset and is capped first.
 """
 
+import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from anchor_jax.pallas_kernels.blocks import BLOCK
+from anchor_jax.core.scoring import Scoring
+from anchor_jax.pallas_kernels.blocks import BLOCK, pad_to
 
 # On real text, the variance term already overstates a block's mass by about this many nats.
 _ALLOWANCE = 0.5
@@ -27,33 +29,63 @@ class Moments(NamedTuple):
     variance: jax.Array
 
 
-def moments_of(key: jax.Array) -> Moments:
-    """[..., S, K, D] to [..., S // 128 + 1, K, D]: entry i is of the first i blocks of candidates.
+def moments_of(key: jax.Array, segments: jax.Array | None = None) -> Moments:
+    """[..., S, K, D] to [..., S // 128 + 1, K, D]: entry i is of the candidates up to block i.
 
-    The origin is the mean of the first such block. Every group that has candidates has it, so
-    neither padding nor a later token can move it.
+    They are those of the segment that the block ends in. The origin is the mean of the block that
+    holds the first of them. Every group that has candidates has that block, so neither padding, nor
+    a later token, nor another segment can move it.
     """
-    origin = key[..., BLOCK : 2 * BLOCK, :, :].astype(jnp.float32).sum(-3, keepdims=True) / BLOCK
-    origin = jnp.where(jnp.isfinite(origin), origin, 0)
-    blocks = key.shape[-3] // BLOCK
-    whole = key[..., : blocks * BLOCK, :, :].astype(jnp.float32) - origin
+    blocks = key.shape[-3] // BLOCK + 1
+    whole = pad_to(key, key.ndim - 3, blocks * BLOCK).astype(jnp.float32)
+    whole = whole.reshape(*key.shape[:-3], blocks, BLOCK, *key.shape[-2:])
+    ids = jnp.arange(blocks * BLOCK).reshape(blocks, BLOCK, 1, 1)
+    if segments is None:
+        low: Any = BLOCK
+        origin = key[..., BLOCK : 2 * BLOCK, :, :].astype(jnp.float32).sum(-3, keepdims=True)
+    else:
+        low = jnp.take(segments, ids[:, -1], -1, mode="clip") + BLOCK
+        origin = jnp.take_along_axis(whole.sum(-3), low // BLOCK, -3, mode="clip")
+    origin = jnp.where(jnp.isfinite(origin), origin / BLOCK, 0)
+    is_candidate = ids >= (low if segments is None else low[..., None])
+    centred = jnp.where(is_candidate, whole - origin[..., None, :, :], 0)
+
+    def join(a: Any, b: Any) -> Any:
+        return b[0], jnp.where(a[0] == b[0], a[1] + b[1], b[1])
 
     def means(x: jax.Array) -> jax.Array:
-        sums = x.reshape(*key.shape[:-3], blocks, BLOCK, *key.shape[-2:]).sum(-3)
-        sums = jnp.where(
-            jnp.arange(blocks)[:, None, None] > 0, sums, 0
-        )  # The sink is no candidate.
-        sums = jnp.cumsum(jnp.concatenate([sums, jnp.zeros_like(origin)], -3), -3)
-        return sums / (BLOCK * jnp.maximum(jnp.arange(blocks + 1), 1))[:, None, None]
+        axis, sums = key.ndim - 3, x.sum(-3)
+        if segments is None:
+            sums = jnp.cumsum(sums, axis)
+        else:
+            sums = lax.associative_scan(join, (low, sums), axis=axis)[1]
+        return sums / jnp.maximum(ids[:, -1] + 1 - low, 1)
 
-    centre = means(whole)
-    variance = jnp.maximum(means(jnp.square(whole)) - jnp.square(centre), 0)
+    centre = means(centred)
+    variance = jnp.maximum(means(jnp.square(centred)) - jnp.square(centre), 0)
     return Moments(jnp.broadcast_to(origin, centre.shape), centre, variance)
+
+
+def entries_for(high: jax.Array) -> jax.Array:
+    """Which of `moments_of`'s are for the candidates that end at `high`."""
+    return high // BLOCK - 1
+
+
+def centred(key: jax.Array, moments: Moments) -> jax.Array:
+    """float32: each key less its block's origin."""
+    return key.astype(jnp.float32) - jnp.take(
+        moments.origin, jnp.arange(key.shape[-3]) // BLOCK, -3
+    )
+
+
+def with_sink_logits(anchors: jax.Array, sink_logits: jax.Array, rule: str) -> jax.Array:
+    return (jnp.maximum if rule == "mean" else jnp.logaddexp)(anchors, sink_logits)
 
 
 class Test(NamedTuple):
     weights: jax.Array  # [powers, ..., H, D]
     level: jax.Array  # [..., H]. Infinite where there is no row to have a say.
+    offset: jax.Array | None  # Like the level. With no cap, the level has taken it in.
 
     def thresholds(self, theta: jax.Array) -> jax.Array:
         """`level - theta`, except that what has no say has none even at an infinite theta."""
@@ -66,6 +98,7 @@ class Blocks(NamedTuple):
     rows: jax.Array  # Scaled, float32 [..., 128, H, D].
     has_say: jax.Array  # bool [..., 128]
     keys: Moments  # Each broadcasts to [..., H, D].
+    scoring: Scoring
 
     @property
     def mean(self) -> jax.Array:
@@ -78,20 +111,22 @@ class Blocks(NamedTuple):
         lowers the level to that of the rows' mean mass, where it is clearly below.
         """
         mean, (origin, centre, _) = self.mean, self.keys
-        level = self._average(anchors[..., None])[..., 0] - (mean * origin).sum(-1)
+        level, offsets = self._average(anchors[..., None])[..., 0], [(mean * origin).sum(-1)]
         if rule == "mean":
             weights = mean[None]
         else:
             variance = self._average(jnp.square(self.rows - mean[..., None, :, :]))
             weights = jnp.stack([mean - variance * centre, variance / 2])
-            level -= (variance * jnp.square(centre)).sum(-1) / 2
+            offsets.append((variance * jnp.square(centre)).sum(-1) / 2)
         if for_mass:
             reach = jnp.where(self.has_say[..., None], self._reach(anchors), -jnp.inf)
             top = reach.max(-2, keepdims=True)
             below = (reach - top)[..., None]
             gap = jnp.log(self._average(jnp.exp(below))) - self._average(below)
             level -= jnp.maximum(gap[..., 0] - _ALLOWANCE, 0)
-        return Test(weights, jnp.where(self.has_say.any(-1)[..., None], level, jnp.inf))
+        return self._test(
+            weights, jnp.where(self.has_say.any(-1)[..., None], level, jnp.inf), offsets
+        )
 
     def probes(self, anchors: jax.Array, count: int) -> Test:
         """Exact tests for the rows that are likeliest to want a key that their block does not.
@@ -103,11 +138,10 @@ class Blocks(NamedTuple):
         risk, chosen = (x.swapaxes(-1, -2) for x in lax.top_k(risk.swapaxes(-1, -2), count))
         rows = jnp.take_along_axis(self.rows, chosen[..., None], -3, mode="promise_in_bounds")
         level = jnp.take_along_axis(anchors, chosen, -2, mode="promise_in_bounds")
-        level -= (rows * self.keys.origin[..., None, :, :]).sum(-1)
         is_unused = risk == -jnp.inf
-        return Test(
-            jnp.where(is_unused[..., None], 0, rows)[None], jnp.where(is_unused, jnp.inf, level)
-        )
+        rows = jnp.where(is_unused[..., None], 0, rows)
+        offset = (rows * self.keys.origin[..., None, :, :]).sum(-1)
+        return self._test(rows[None], jnp.where(is_unused, jnp.inf, level), [offset])
 
     @property
     def spread(self) -> jax.Array:
@@ -115,10 +149,16 @@ class Blocks(NamedTuple):
         away = self.rows - self.mean[..., None, :, :]
         return (jnp.square(away) * self.keys.variance[..., None, :, :]).sum(-1)
 
+    def _test(self, weights: jax.Array, level: jax.Array, offsets: list[jax.Array]) -> Test:
+        if self.scoring.cap is not None:
+            return Test(weights, level, functools.reduce(jnp.add, offsets))
+        folded = functools.reduce(jnp.subtract, offsets, level)
+        return Test(weights, jnp.where(level == jnp.inf, jnp.inf, folded), None)
+
     def _reach(self, anchors: jax.Array) -> jax.Array:
         """Each row's score for the mean candidate, less its anchor."""
         centre = self.keys.origin + self.keys.centre
-        return (self.rows * centre[..., None, :, :]).sum(-1) - anchors
+        return self.scoring.capped((self.rows * centre[..., None, :, :]).sum(-1)) - anchors
 
     def _average(self, x: jax.Array) -> jax.Array:
         share = 1 / jnp.maximum(self.has_say.sum(-1), 1).astype(jnp.float32)

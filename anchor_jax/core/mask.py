@@ -1,26 +1,36 @@
 """What a call's rows may see, and which keys are candidates for them.
 
-All positions are absolute. A group that starts at `g` always attends to the sink, `[0, 128)`, and
-to its window, from `g - 128` on. The keys between the two are its candidates.
+All positions are absolute. A group that starts at `g`, and whose first row sees the keys from `f`
+on, always attends to the sink, `[f, f + 128)`, and to its window, from `g - 128` on. The keys
+between the two are its candidates. Under a sliding window there are none: nothing is dropped.
 """
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from anchor_jax.pallas_kernels.blocks import BLOCK
 
 
-class Mask(NamedTuple):
-    """The real query rows are at `[start, stop)`, and each sees the keys up to its own.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Mask:
+    """The real query rows are at `[start, stop)`, and each sees from its first key to its own.
 
-    Both are int32 [B]. A `start` that is known while tracing is a NumPy array.
+    Attributes:
+        start, stop: int32 [B]. A `start` that is known while tracing is a NumPy array.
+        segments: int32 [B, S]: where each position's segment starts.
+        sliding_window: How many keys before its own a row may see.
     """
 
     start: Any
     stop: Any
+    segments: Any = None
+    sliding_window: int | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
     def causal(cls, counts: Any) -> "Mask":
@@ -36,36 +46,74 @@ class Mask(NamedTuple):
         """Whether that is known to be so."""
         return self.known_start is not None and not self.known_start.any()
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether every row sees the keys from 0 on."""
+        return self.segments is None and self.sliding_window is None
+
+    def of_sequence(self, batch: jax.Array | int) -> "Mask":
+        return jax.tree.map(lambda x: x[batch], self)
+
+    def is_real(self, positions: jax.Array) -> jax.Array:
+        return (positions >= self.start[..., None]) & (positions < self.stop[..., None])
+
+    def firsts(self, positions: jax.Array) -> jax.Array:
+        """The first key of the real row nearest to each of `positions` [..., n]."""
+        positions = jnp.clip(positions, self.start[..., None], self.stop[..., None] - 1).clip(0)
+        firsts = jnp.zeros_like(positions)
+        if self.segments is not None:
+            firsts = jnp.take_along_axis(self.segments, positions, -1, mode="clip")
+        if self.sliding_window is not None:
+            firsts = jnp.maximum(firsts, positions - self.sliding_window)
+        return firsts
+
+    def has_say(self, step: int, positions: jax.Array) -> jax.Array:
+        """Whether each is a real row that sees its group's candidates."""
+        starts = positions - positions % (step * BLOCK)
+        return self.is_real(positions) & (self.firsts(positions) == self.firsts(starts))
+
     def group_starts(self, step: int, groups: jax.Array) -> jax.Array:
         """Where each of `groups`, counted from the first query's, starts: [..., len(groups)]."""
         size = step * BLOCK
         return (self.start[..., None] // size + groups) * size
 
-    def real_rows(self, step: int, starts: jax.Array) -> jax.Array:
-        """How many real rows each group has."""
-        high = jnp.minimum(starts + step * BLOCK, self.stop[..., None])
-        return jnp.maximum(high - jnp.maximum(starts, self.start[..., None]), 0)
-
-    def candidates(self, step: int, starts: jax.Array) -> jax.Array:
-        """How many candidates each group has. A group with no real row has none."""
-        return jnp.where(self.real_rows(step, starts) > 0, jnp.maximum(starts - 2 * BLOCK, 0), 0)
+    def candidates(self, step: int, starts: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Each group's are `[low, high)`. A group with no real row has none."""
+        low = self.firsts(starts) + BLOCK
+        if self.sliding_window is not None:
+            return low, low
+        is_live = jnp.maximum(starts, self.start[..., None]) < self.stop[..., None]
+        return low, jnp.where(is_live, jnp.maximum(starts - BLOCK, low), low)
 
     def density(
         self, step: int, kept: jax.Array, summaries: bool, dense_from: jax.Array | None = None
     ) -> jax.Array:
-        """Attended pairs over causal pairs, from the stripes' counts [B, N, groups].
+        """Attended pairs over visible pairs, from the stripes' counts [B, N, groups].
 
         A summary is one pair for each row. The rows from `dense_from` [B] on drop nothing.
         """
-        starts = self.group_starts(step, jnp.arange(kept.shape[-1]))
-        dropped = jnp.maximum(self.candidates(step, starts)[:, None] - kept - int(summaries), 0)
+        groups, size = kept.shape[-1], step * BLOCK
+        starts = self.group_starts(step, jnp.arange(groups))
+        low, high = self.candidates(step, starts)
+        dropped = jnp.maximum((high - low)[:, None] - kept - int(summaries), 0)
+        positions = starts[:, :1] + jnp.arange(groups * size)
         sparse = self if dense_from is None else self.before(dense_from)
-        dropped_pairs = (dropped.astype(jnp.float32) * sparse.real_rows(step, starts)[:, None]).sum(
-            -1
-        )
-        start, stop = (jnp.asarray(x, jnp.float32) for x in self)
-        causal_pairs = (stop - start) * (stop + start + 1) / 2
-        return 1 - dropped_pairs / jnp.maximum(causal_pairs, 1)[:, None]
+        rows = sparse.has_say(step, positions).reshape(-1, 1, groups, size).sum(-1)
+        seen = jnp.where(self.is_real(positions), positions + 1 - self.firsts(positions), 0)
+        visible = jnp.maximum(seen.astype(jnp.float32).sum(-1, keepdims=True), 1)
+        return 1 - (dropped.astype(jnp.float32) * rows).sum(-1) / visible
 
     def before(self, position: jax.Array) -> "Mask":
-        return self._replace(stop=jnp.clip(position, self.start, self.stop))
+        return dataclasses.replace(self, stop=jnp.clip(position, self.start, self.stop))
+
+
+def run_starts(continues: jax.Array) -> jax.Array:
+    """`Mask.segments`, from whether each position after the first continues the one before."""
+    positions = jnp.arange(1, continues.shape[1] + 1, dtype=jnp.int32)
+    return lax.cummax(jnp.pad(jnp.where(continues, 0, positions), ((0, 0), (1, 0))), 1)
+
+
+def hull(low: jax.Array, high: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The least range that holds those along the last axis; `(0, 0)` if they are all empty."""
+    stop = jnp.where(high > low, high, 0).max(-1)
+    return jnp.where(high > low, low, stop[..., None]).min(-1), stop

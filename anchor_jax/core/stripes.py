@@ -32,5 +32,5 @@ class Stripes:
 
     @property
     def density(self) -> jax.Array:
-        """float32 [B, N]: attended pairs over causal pairs, with sink, window and summaries."""
+        """float32 [B, N]: attended pairs over visible pairs, with sink, window and summaries."""
         return self._mask.density(self._step, bits.count(self._words), self._summaries)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 
 from anchor_jax.core.mask import Mask
+from anchor_jax.core.scoring import Scoring
 
 
 class Select(NamedTuple):
@@ -15,6 +16,7 @@ class Select(NamedTuple):
     key: jax.Array
     mask: Mask
     limit: jax.Array  # float32 [B, N]: each head's theta, or its budget.
+    sink_logits: jax.Array | None = None  # float32 [B, N]. They raise the anchors.
 
 
 class SelectAndAttend(NamedTuple):
@@ -23,6 +25,7 @@ class SelectAndAttend(NamedTuple):
     value: jax.Array
     mask: Mask
     limit: jax.Array
+    sink_logits: jax.Array | None = None  # For the anchors alone: the op adds them to the output.
 
 
 class AttendOnStripes(NamedTuple):
@@ -33,8 +36,21 @@ class AttendOnStripes(NamedTuple):
     words: jax.Array
 
 
+class Backward(NamedTuple):
+    """Find the gradients of `AttendOnStripes`. Rows that are not real may hold anything."""
+
+    query: jax.Array
+    key: jax.Array
+    value: jax.Array
+    mask: Mask
+    words: jax.Array
+    lse: jax.Array
+    d_out: jax.Array
+    delta: jax.Array  # float32 [B, T, N]: `out . d_out - d_lse`.
+
+
 type Attend = SelectAndAttend | AttendOnStripes
-type Task = Select | Attend
+type Task = Select | Attend | Backward
 
 
 class Attended(NamedTuple):
@@ -43,14 +59,13 @@ class Attended(NamedTuple):
     kept: jax.Array  # int32 [B, N, groups]: how many stripes
 
 
-type Answer = Attended | jax.Array
+class Gradients(NamedTuple):
+    query: jax.Array
+    key: jax.Array
+    value: jax.Array
 
 
-@dataclasses.dataclass(frozen=True)
-class Scoring:
-    """How a query and a key make a score."""
-
-    scale: float
+type Answer = Attended | Gradients | jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +75,7 @@ class Plan:
     rule: str
     step: int
     by_budget: bool
-    scoring: Scoring
+    scoring: Scoring  # With no sink logits.
     groups: int  # Enough to cover the query array, from its first row's group.
     probes: int
     summaries: bool

@@ -1,6 +1,7 @@
 """The op: causal attention over a sink, a window and the selected stripes."""
 
 import dataclasses
+import functools
 from typing import Any, Literal, overload
 
 import jax
@@ -12,18 +13,18 @@ from anchor_jax import backends
 from anchor_jax.backends import Implementation
 from anchor_jax.core.config import AnchorConfig, limit_of, probes_of, with_defaults
 from anchor_jax.core.mask import Mask
+from anchor_jax.core.scoring import Scoring
 from anchor_jax.core.stripes import Stripes
 from anchor_jax.core.tasks import (
+    Attend,
     Attended,
     AttendOnStripes,
     Plan,
     Select,
     SelectAndAttend,
 )
-from anchor_jax.op import checks, primitive
+from anchor_jax.op import checks, gradient, primitive, quarantine
 from anchor_jax.pallas_kernels.blocks import BLOCK
-
-_run = jax.jit(primitive.run, static_argnums=(1, 2))
 
 
 @overload
@@ -31,12 +32,19 @@ def anchor_attention(
     query: jax.Array,
     key: jax.Array,
     value: jax.Array,
+    bias: None = ...,
+    mask: None = ...,
     *,
     config: AnchorConfig = ...,
     scale: float | None = ...,
     q_offset: ArrayLike | None = ...,
     query_seq_lengths: ArrayLike | None = ...,
     key_value_seq_lengths: ArrayLike | None = ...,
+    is_causal: bool = ...,
+    segment_ids: ArrayLike | None = ...,
+    local_window_size: int | tuple[int, int] | None = ...,
+    logits_soft_cap: float | None = ...,
+    sink_logits: ArrayLike | None = ...,
     head_thetas: ArrayLike | None = ...,
     stripes: Stripes | None = ...,
     implementation: Implementation = ...,
@@ -49,12 +57,19 @@ def anchor_attention(
     query: jax.Array,
     key: jax.Array,
     value: jax.Array,
+    bias: None = ...,
+    mask: None = ...,
     *,
     config: AnchorConfig = ...,
     scale: float | None = ...,
     q_offset: ArrayLike | None = ...,
     query_seq_lengths: ArrayLike | None = ...,
     key_value_seq_lengths: ArrayLike | None = ...,
+    is_causal: bool = ...,
+    segment_ids: ArrayLike | None = ...,
+    local_window_size: int | tuple[int, int] | None = ...,
+    logits_soft_cap: float | None = ...,
+    sink_logits: ArrayLike | None = ...,
     head_thetas: ArrayLike | None = ...,
     stripes: Stripes | None = ...,
     implementation: Implementation = ...,
@@ -66,12 +81,19 @@ def anchor_attention(
     query: jax.Array,
     key: jax.Array,
     value: jax.Array,
+    bias: None = None,
+    mask: None = None,
     *,
     config: AnchorConfig = AnchorConfig(),
     scale: float | None = None,
     q_offset: ArrayLike | None = None,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
+    is_causal: bool = True,
+    segment_ids: ArrayLike | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    logits_soft_cap: float | None = None,
+    sink_logits: ArrayLike | None = None,
     head_thetas: ArrayLike | None = None,
     stripes: Stripes | None = None,
     implementation: Implementation = None,
@@ -82,18 +104,24 @@ def anchor_attention(
         out = anchor_attention(query, key, value)
 
     A row's stripes depend on the later rows of its own group, and on nothing after that group.
-    There is no backward pass.
+    The gradient is that of attention over the chosen stripes, which are held constant.
 
     Args:
-        query: [B, T, N, D], in float32, bfloat16 or float16.
+        query: [B, T, N, D] or [T, N, D], in float32, bfloat16 or float16.
         key: [B, S, K, D], where K divides N.
         value: [B, S, K, D].
+        bias, mask, is_causal: Only their defaults are taken.
         config: How stripes are selected.
         scale: Multiplies the scores. The default is `1 / sqrt(D)`.
         q_offset: The position of the first query, a scalar or [B]. Needed if T != S.
         query_seq_lengths: [B], counted from the array's first row.
         key_value_seq_lengths: [B], counted from position 0. Rows past either length come out as
             zeros, and nothing past either is read.
+        segment_ids: Integers [B, S]. A row sees only its own run of equal ids.
+        local_window_size: `left` or `(left, right)`. A row sees its own key and `left` before it,
+            exactly: such a call drops nothing.
+        logits_soft_cap: Scores become `cap * tanh(score / cap)`.
+        sink_logits: [N], one more term in each head's softmax, with no value.
         head_thetas: [N], a theta for each query head, in place of the config's theta or budget.
             It may be traced.
         stripes: From `select_stripes`, for the same shapes and offset. Skips selection. There are
@@ -107,17 +135,23 @@ def anchor_attention(
     """
     if value is None:
         raise TypeError("value must be an array, got None; select_stripes needs no value")
-    checks.check_arrays(query, key, value)
-    mask = checks.checked_mask(query, key, q_offset, query_seq_lengths, key_value_seq_lengths)
-    options: Any = {"scale": scale, "implementation": implementation}
+    checks.check_is_causal(bias, mask, is_causal)
+    arrays = checks.batched(query, key, value)
+    checks.check_arrays(*arrays)
+    lengths = (query_seq_lengths, key_value_seq_lengths)
+    seen = checks.checked_mask(query, key, q_offset, *lengths, segment_ids, local_window_size)
+    scoring = checks.checked_scoring(query, scale, logits_soft_cap, sink_logits)
+    options: Any = {"mask": seen, "scoring": scoring, "implementation": implementation}
     if stripes is None:
         config, limit = limit_for(query, config, head_thetas)
-        attended = attend(query, key, value, mask, config, limit=limit, **options)
+        out, lse, _ = attend(*arrays, config=config, limit=limit, **options)
     elif head_thetas is not None:
         raise ValueError("head_thetas selects stripes, so give it to select_stripes instead")
     else:
-        attended = _attend_on(stripes, query, key, value, mask, config, **options)
-    return (attended.out, attended.lse) if return_residual else attended.out
+        out, lse, _ = _attend_on(stripes, *arrays, config=config, **options)
+    if query.ndim == 3:
+        out, lse = out[0], lse[0]
+    return (out, lse) if return_residual else out
 
 
 def select_stripes(
@@ -129,6 +163,10 @@ def select_stripes(
     q_offset: ArrayLike | None = None,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    logits_soft_cap: float | None = None,
+    sink_logits: ArrayLike | None = None,
     head_thetas: ArrayLike | None = None,
     implementation: Implementation = None,
 ) -> Stripes:
@@ -137,10 +175,13 @@ def select_stripes(
     stripes = select_stripes(query, key, config=AnchorConfig(theta=8.0))
     out = anchor_attention(query, key, value, stripes=stripes)
     """
-    checks.check_arrays(query, key, None)
-    mask = checks.checked_mask(query, key, q_offset, query_seq_lengths, key_value_seq_lengths)
+    rows, keys = checks.batched(query, key)
+    checks.check_arrays(rows, keys, None)
+    lengths = (query_seq_lengths, key_value_seq_lengths)
+    mask = checks.checked_mask(query, key, q_offset, *lengths, segment_ids, local_window_size)
+    scoring = checks.checked_scoring(query, scale, logits_soft_cap, sink_logits)
     config, limit = limit_for(query, config, head_thetas)
-    return select(query, key, mask, config, limit, scale, implementation)
+    return select(rows, keys, mask, config, limit, scoring, implementation)
 
 
 def select(
@@ -149,13 +190,13 @@ def select(
     mask: Mask,
     config: AnchorConfig,
     limit: Any,
-    scale: float | None = None,
+    scoring: Scoring | None = None,
     implementation: Implementation = None,
 ) -> Stripes:
     """`select_stripes` on checked arrays, with a `limit` as in `attend`."""
-    plan = plan_for(query, mask, config, scale, implementation)
-    task = Select(query, key, mask, _limits(query, limit))
-    words = _run(lax.stop_gradient(task), plan, implementation)
+    plan = plan_for(query, mask, config, scoring, implementation)
+    task = Select(query, key, mask, *_for_selection(query, limit, scoring))
+    words = _select(lax.stop_gradient(task), plan, implementation)
     return Stripes(words, mask, plan.step, query.shape[1], key.shape[1], plan.summaries)
 
 
@@ -166,7 +207,7 @@ def limit_for(
     if head_thetas is None:
         return config, limit_of(config)
     config = dataclasses.replace(with_defaults(config), theta=0.0, budget=None)
-    return config, checks.checked_per_head("head_thetas", head_thetas, query.shape[2])
+    return config, checks.checked_per_head("head_thetas", head_thetas, query.shape[-2])
 
 
 def attend(
@@ -176,7 +217,7 @@ def attend(
     mask: Mask,
     config: AnchorConfig,
     *,
-    scale: float | None = None,
+    scoring: Scoring | None = None,
     implementation: Implementation = None,
     limit: jax.Array | None = None,
 ) -> Attended:
@@ -184,22 +225,22 @@ def attend(
 
     A `limit`, a scalar or [N] that may be traced, stands in for the config's theta or budget.
     """
-    plan = plan_for(query, mask, config, scale, implementation)
-    limits = _limits(query, limit_of(config) if limit is None else limit)
-    return _run(SelectAndAttend(query, key, value, mask, limits), plan, implementation)
+    plan = plan_for(query, mask, config, scoring, implementation)
+    given = _for_selection(query, limit_of(config) if limit is None else limit, scoring)
+    return _attend(SelectAndAttend(query, key, value, mask, *given), scoring, plan, implementation)
 
 
 def plan_for(
     query: jax.Array,
     mask: Mask,
     config: AnchorConfig,
-    scale: float | None = None,
+    scoring: Scoring | None = None,
     implementation: Implementation = None,
 ) -> Plan:
     backends.check(implementation, query.dtype, query.shape[-1])
     config = with_defaults(config)
     groups = checks.count_groups(query.shape[1], mask, config.step * BLOCK)
-    scoring = checks.checked_scoring(scale, query.shape[-1])
+    scoring = dataclasses.replace(scoring or Scoring.usual(query.shape[-1]), sink_logits=None)
     by_budget, probes = config.budget is not None, probes_of(config)
     return Plan(config.rule, config.step, by_budget, scoring, groups, probes, config.summaries)
 
@@ -211,14 +252,14 @@ def _attend_on(
     value: jax.Array,
     mask: Mask,
     config: AnchorConfig,
-    scale: float | None,
+    scoring: Scoring,
     implementation: Implementation,
 ) -> Attended:
     if not isinstance(stripes, Stripes):
         raise TypeError(f"stripes must come from select_stripes, got {type(stripes).__name__}")
     summaries = with_defaults(config).summaries or stripes._summaries
     config = AnchorConfig(step=stripes._step, summaries=summaries)
-    plan, words = plan_for(query, mask, config, scale, implementation), stripes._words
+    plan, words = plan_for(query, mask, config, scoring, implementation), stripes._words
     made_for = (words.shape[0], stripes._queries, words.shape[1], stripes._keys)
     if made_for != (wanted := (*query.shape[:3], key.shape[1])):
         raise ValueError(f"stripes were selected for (B, T, N, S) = {made_for}, got {wanted}")
@@ -226,12 +267,34 @@ def _attend_on(
     missing = max(plan.groups - words.shape[2], 0)
     words = jnp.pad(words, ((0, 0), (0, 0), (0, missing), (0, 0)))[:, :, : plan.groups]
     differs = checks.mask_differs(stripes._mask, mask)
-    attended = _run(AttendOnStripes(query, key, value, mask, words), plan, implementation)
+    attended = _attend(
+        AttendOnStripes(query, key, value, mask, words), scoring, plan, implementation
+    )
     if differs is None:
         return attended
     # A traced call cannot be refused, but must not look right.
     return attended._replace(out=jnp.where(differs[:, None, None, None], jnp.nan, attended.out))
 
 
-def _limits(query: jax.Array, limit: jax.Array | float) -> jax.Array:
-    return jnp.full((len(query), query.shape[2]), limit, jnp.float32)
+def _for_selection(query: jax.Array, limit: Any, scoring: Scoring | None) -> Any:
+    """The limit and the sink logits, for each sequence and head."""
+    given = (limit, scoring and scoring.sink_logits)
+    shape = (len(query), query.shape[2])
+    return [None if x is None else jnp.full(shape, x, jnp.float32) for x in given]
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _select(task: Select, plan: Plan, implementation: Implementation) -> Any:
+    return primitive.run(quarantine.cleaned(task), plan, implementation)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _attend(
+    task: Attend, scoring: Scoring | None, plan: Plan, implementation: Implementation
+) -> Attended:
+    out, lse, kept = gradient.attend(quarantine.cleaned(task), plan, implementation)
+    if scoring is not None and scoring.sink_logits is not None:
+        is_real = jnp.arange(out.shape[1])[None] < (task.mask.stop - task.mask.start)[:, None]
+        out, lse = scoring.with_sink_logits(out, lse)
+        lse = jnp.where(is_real[..., None], lse, 0)
+    return quarantine.spoilt(task, Attended(out, lse, kept))

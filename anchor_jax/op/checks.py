@@ -11,12 +11,39 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from anchor_jax.core.geometry import spanned
-from anchor_jax.core.mask import Mask
-from anchor_jax.core.tasks import (
-    Scoring,
-)
+from anchor_jax.core.mask import Mask, run_starts
+from anchor_jax.core.scoring import Scoring
 
 DTYPES = ("float32", "bfloat16", "float16")
+
+
+def batched(*arrays: Any) -> list[Any]:
+    """With a batch axis, if the first is [T, N, D]."""
+    if getattr(arrays[0], "ndim", None) != 3:
+        return list(arrays)
+    if any(getattr(x, "ndim", 3) != 3 for x in arrays):
+        shapes = [np.shape(x) for x in arrays if x is not None]
+        raise ValueError(f"query has no batch axis, so key and value must have none, got {shapes}")
+    return [x[None] if hasattr(x, "ndim") else x for x in arrays]
+
+
+def check_is_causal(bias: object, mask: object, is_causal: object) -> None:
+    if bias is not None:
+        raise ValueError(
+            "anchor attention takes no bias, and its other arguments go by keyword. Use "
+            "logits_soft_cap or sink_logits, rotate query and key for positions, or attend densely."
+        )
+    if mask is not None:
+        raise ValueError(
+            "anchor_attention takes no mask array. It is causal; give padding as "
+            "key_value_seq_lengths, documents as segment_ids and a band as local_window_size. "
+            "make_attention_fn takes Flax's masks."
+        )
+    if not (isinstance(is_causal, bool | np.bool_) and is_causal):
+        raise ValueError(
+            f"anchor attention is causal, got is_causal={is_causal!r}; "
+            "use jax.nn.dot_product_attention to see later keys"
+        )
 
 
 def check_arrays(query: jax.Array, key: jax.Array, value: jax.Array | None) -> None:
@@ -46,16 +73,59 @@ def check_arrays(query: jax.Array, key: jax.Array, value: jax.Array | None) -> N
         )
 
 
-def checked_scoring(scale: float | None, head_dim: int) -> Scoring:
-    if scale is None:
-        return Scoring(1 / math.sqrt(head_dim))
+def checked_scoring(
+    query: Any, scale: Any = None, cap: Any = None, sink_logits: ArrayLike | None = None
+) -> Scoring:
+    heads, head_dim = query.shape[-2:]
     if isinstance(scale, jax.core.Tracer):
         raise TypeError("scale must be known when tracing; multiply query by a traced scale")
-    if isinstance(scale, jax.Array | np.ndarray) and scale.ndim == 0:
-        scale = float(scale)
-    if not (isinstance(scale, numbers.Real) and 0 < scale < math.inf):
-        raise ValueError(f"scale must be a positive number, got {scale!r}")
-    return Scoring(float(scale))
+    if sink_logits is not None:
+        sink_logits = checked_per_head("sink_logits", sink_logits, heads)
+    scale = checked_positive("scale", scale) or Scoring.usual(head_dim).scale
+    return Scoring(scale, checked_positive("logits_soft_cap", cap), sink_logits)
+
+
+def checked_positive(name: str, x: Any) -> float | None:
+    if isinstance(x, jax.core.Tracer):
+        raise TypeError(f"{name} must be known when tracing; make it a static argument")
+    if isinstance(x, jax.Array | np.ndarray) and x.ndim == 0:
+        x = float(x)
+    if x is not None and (
+        isinstance(x, bool) or not (isinstance(x, numbers.Real) and 0 < x < math.inf)
+    ):
+        raise ValueError(f"{name} must be a positive number, or None, got {x!r}")
+    return None if x is None else float(x)
+
+
+def checked_window(size: Any) -> int | None:
+    """The keys before its own that a row sees. No row sees later ones, whatever the right size."""
+    if size is None:
+        return None
+    sides = size if isinstance(size, tuple | list) else (size, size)
+    if len(sides) != 2 or not all(
+        isinstance(x, numbers.Integral) and not isinstance(x, bool) and int(x) >= 0 for x in sides
+    ):
+        raise ValueError(
+            "local_window_size must be an integer from 0, or (left, right), known when tracing, "
+            f"got {size!r}; (n - 1, 0) sees the last n keys, and None sees all"
+        )
+    return min(int(sides[0]), 2**30)
+
+
+def checked_segments(ids: ArrayLike | None, shape: tuple[int, ...]) -> jax.Array | None:
+    """`Mask.segments`, for ids of `shape`: any batch axes, and the keys."""
+    if ids is None:
+        return None
+    known = known_value(ids)
+    array = jnp.asarray(ids) if known is None else known
+    if not (jnp.issubdtype(array.dtype, jnp.integer) or array.dtype == bool):
+        raise TypeError(f"segment_ids must hold integers, got {array.dtype}")
+    if array.shape != shape:
+        raise ValueError(
+            f"segment_ids must have shape {shape}, an id for each key, got {array.shape}"
+        )
+    array = array.reshape(-1, shape[-1])
+    return run_starts(array[:, 1:] == array[:, :-1])
 
 
 def checked_per_head(name: str, x: ArrayLike, heads: int) -> jax.Array:
@@ -79,9 +149,16 @@ def checked_mask(
     q_offset: ArrayLike | None,
     query_seq_lengths: ArrayLike | None,
     key_value_seq_lengths: ArrayLike | None,
+    segment_ids: ArrayLike | None = None,
+    local_window_size: Any = None,
 ) -> Mask:
     """Values that are known now are refused if out of range. Traced ones are clipped."""
-    (batch_size, queries), keys = query.shape[:2], key.shape[1]
+    batch_size, queries, keys = math.prod(query.shape[:-3]), query.shape[-3], key.shape[-3]
+    if query.ndim == 3:
+        query_seq_lengths, key_value_seq_lengths = (
+            x if x is None or np.shape(x) != () else (x,)
+            for x in (query_seq_lengths, key_value_seq_lengths)
+        )  # type: ignore[assignment]
     if q_offset is None and queries != keys:
         raise ValueError(
             f"query has {queries} rows and key has {keys}, so q_offset must give the first "
@@ -104,7 +181,8 @@ def checked_mask(
         per_sequence("key_value_seq_lengths", key_value_seq_lengths, keys, keys),
     )
     stop = jnp.where(start < 0, 0, jnp.maximum(stop, start))
-    return Mask(start.clip(0), stop)
+    segments = checked_segments(segment_ids, key.shape[:-2])
+    return Mask(start.clip(0), stop, segments, checked_window(local_window_size))
 
 
 def checked_counts(
@@ -126,14 +204,17 @@ def checked_counts(
 
 def mask_differs(selected: Mask, attended: Mask) -> jax.Array | None:
     """Raises if the masks are known to differ. If they are traced, says where they do: bool [B]."""
-    was, now = known_value(jnp.stack(selected, 1)), known_value(jnp.stack(attended, 1))
-    if was is None or now is None:
-        return (selected.start != attended.start) | (selected.stop != attended.stop)
-    if (was != now).any():
-        raise ValueError(
-            f"stripes were selected for the positions {was.tolist()}, got {now.tolist()}; "
-            "pass the same q_offset and lengths to both calls"
-        )
+    advice = "pass the same q_offset, lengths, segment_ids and local_window_size to both calls"
+    if jax.tree.structure(selected) != jax.tree.structure(attended):
+        raise ValueError(f"stripes were selected for other segments or another window; {advice}")
+    was, now = (jnp.column_stack(jax.tree.leaves(x)) for x in (selected, attended))
+    differs = (was != now).any(1)
+    if (known := known_value(differs)) is None:
+        return differs
+    if known.any():
+        was, now = was[:, :2].tolist(), now[:, :2].tolist()
+        what = "other segments" if was == now else f"the positions {was}, got {now}"
+        raise ValueError(f"stripes were selected for {what}; {advice}")
     return None
 
 

@@ -13,9 +13,11 @@ from anchor_jax.core.config import AnchorConfig
 from anchor_jax.core.geometry import ceil_div
 from anchor_jax.core.mask import Mask
 from anchor_jax.core.online_softmax import Softmax, scores_of
+from anchor_jax.core.scoring import Scoring
 from anchor_jax.op.attention import attend
 from anchor_jax.pallas_kernels.blocks import BLOCK, pad_to
 
+EVERYTHING = AnchorConfig(rule="mean", theta=math.inf)
 _ROWS, _PAIRS = 512, 512 * 512  # For each head, in one step.
 
 
@@ -25,19 +27,24 @@ def dense_attention(
     value: jax.Array,
     mask: Mask,
     implementation: backends.Implementation = None,
+    scoring: Scoring | None = None,
 ) -> jax.Array:
     """Rows that are not real hold anything.
 
     If the rows start at 0 and are as many as the keys, padding must be finite. Else none is read.
     """
+    everything = functools.partial(
+        attend, query, key, value, mask, EVERYTHING, scoring=scoring, implementation=implementation
+    )
+    if not mask.is_plain or not (scoring is None or scoring.is_plain):
+        return everything().out
     portable = functools.partial(_tiled, start=jnp.asarray(mask.start), stop=mask.stop)
     is_square = mask.starts_at_zero and query.shape[1] == key.shape[1]
     if is_square and has_cudnn(query.dtype, query.shape[-1]):
         return lax.platform_dependent(query, key, value, cuda=cudnn_attention, default=portable)
     if query.shape[1] >= BLOCK and _has_kernels(query, implementation):
         # cuDNN's causal mask cannot take an offset, and our kernels can keep every key.
-        everything = AnchorConfig(rule="mean", theta=math.inf)
-        return attend(query, key, value, mask, everything, implementation=implementation).out
+        return everything().out
     return portable(query, key, value)
 
 

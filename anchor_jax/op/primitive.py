@@ -18,6 +18,7 @@ from anchor_jax import backends
 from anchor_jax.core.geometry import ceil_div
 from anchor_jax.core.tasks import (
     Answer,
+    Backward,
     Plan,
     Select,
     Task,
@@ -58,6 +59,8 @@ def _result_types(*leaves: Any, tree: Any, plan: Plan, **_: Any) -> list[Any]:
         unsharded = query.sharding.update(spec=jax.P())  # Explicit axes are split already.
         return query.update(shape=shape, dtype=jnp.dtype(dtype), sharding=unsharded)
 
+    if isinstance(task, Backward):
+        return [query, *[like_query(key.shape, key.dtype)] * 2]
     lists = (query.shape[0], query.shape[2], plan.groups)
     if isinstance(task, Select):
         return [like_query((*lists, ceil_div(key.shape[1], WORD)), jnp.uint32)]
@@ -105,8 +108,8 @@ def _fold_into_batch(
 
 def _no_derivative(*_: Any, **__: Any) -> Any:
     raise NotImplementedError(
-        "anchor_attention has no backward pass, so jax.grad and jax.jvp cannot go through it. "
-        "Train with dense attention, or put jax.lax.stop_gradient on its inputs."
+        "anchor_attention has first derivatives only, by jax.grad or jax.vjp; "
+        "use dense attention for higher ones"
     )
 
 

@@ -7,10 +7,11 @@ import jax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding
 
-from anchor_jax.core.mask import Mask
 from anchor_jax.core.tasks import (
     Answer,
     Attended,
+    Backward,
+    Gradients,
     Select,
     Task,
 )
@@ -32,17 +33,22 @@ def may_be_automatic(mesh: Any) -> bool:
 
 
 def answer_from(task: Task, results: Sequence[jax.Array]) -> Answer:
+    if isinstance(task, Backward):
+        return Gradients(*results)
     return results[0] if isinstance(task, Select) else Attended(*results)
 
 
 def _layout(task: Task, batch: Any, heads: Any, make: Callable[..., Any]) -> tuple[Any, Any]:
     """`make(axes...)` for every input and result, given the axes of the batch and the heads."""
     rows, lists = make(batch, None, heads, None), make(batch, heads, None, None)
-    by_name = {"mask": Mask(make(batch), make(batch)), "words": lists}
-    by_name["limit"] = make(batch, heads)
-    attended = Attended(rows, make(batch, None, heads), make(batch, heads, None))
-    given = type(task)(*(by_name.get(name, rows) for name in task._fields))
-    return given, lists if isinstance(task, Select) else attended
+    per_row, per_head = make(batch, None, heads), make(batch, heads)
+    by_name = {"words": lists, "limit": per_head, "sink_logits": per_head}
+    by_name |= {"lse": per_row, "delta": per_row}
+    by_name["mask"] = jax.tree.map(lambda x: make(batch, *[None] * (x.ndim - 1)), task.mask)
+    given = (None if x is None else by_name.get(name, rows) for name, x in task._asdict().items())
+    results = {Select: [lists], Backward: [rows] * 3}
+    attended = [rows, per_row, make(batch, heads, None)]
+    return type(task)(*given), answer_from(task, results.get(type(task), attended))
 
 
 def explicit(local: Local, task: Task, mesh: Any) -> Answer:

@@ -23,16 +23,21 @@ def reference_attention(
     q_offset: ArrayLike | None = None,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    logits_soft_cap: float | None = None,
+    sink_logits: ArrayLike | None = None,
     head_thetas: ArrayLike | None = None,
 ) -> np.ndarray:
     """What `anchor_attention` computes, in float64 NumPy. Its time grows with T * S.
 
     want = reference_attention(query, key, value, config=AnchorConfig(theta=8.0))
     """
-    where = (q_offset, query_seq_lengths, key_value_seq_lengths)
+    where = (q_offset, query_seq_lengths, key_value_seq_lengths, segment_ids, local_window_size)
+    scoring = (scale, logits_soft_cap, sink_logits)
     out = np.zeros(np.shape(query))
     for b, n, (rows,) in _outputs(
-        query, key, value, config, scale, where, head_thetas, slacks=(0,)
+        query, key, value, config, scoring, where, head_thetas, slacks=(0,)
     ):
         out[b, : len(rows), n] = rows
     return out
@@ -49,6 +54,10 @@ def assert_matches_reference(
     q_offset: ArrayLike | None = None,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    logits_soft_cap: float | None = None,
+    sink_logits: ArrayLike | None = None,
     head_thetas: ArrayLike | None = None,
 ) -> None:
     """Raises `AssertionError` unless `function(query, key, value)` is anchor attention.
@@ -60,10 +69,11 @@ def assert_matches_reference(
     within 1e-3 nats of the threshold, or 0.1 in 16 bits, may be kept or dropped, so a row may also
     be off by as much as such keys move it.
     """
-    where = (q_offset, query_seq_lengths, key_value_seq_lengths)
+    where = (q_offset, query_seq_lengths, key_value_seq_lengths, segment_ids, local_window_size)
+    scoring = (scale, logits_soft_cap, sink_logits)
     tolerance = Tolerance.of(getattr(query, "dtype", None))
     slacks = (0, -tolerance.nats, tolerance.nats)
-    wanted = list(_outputs(query, key, value, config, scale, where, head_thetas, slacks))
+    wanted = list(_outputs(query, key, value, config, scoring, where, head_thetas, slacks))
     got = np.asarray(function(query, key, value), np.float64)
     if got.shape != query.shape:
         raise MismatchError(f"the output must have query's shape, {query.shape}, got {got.shape}")
@@ -83,19 +93,19 @@ def _outputs(
     key: Any,
     value: Any,
     config: AnchorConfig,
-    scale: float | None,
-    where: tuple[Any, Any, Any],
+    scoring: tuple[Any, ...],
+    where: tuple[Any, ...],
     head_thetas: Any,
     slacks: tuple[float, ...],
 ) -> Iterator[tuple[int, int, list[np.ndarray]]]:
     """Each sequence and head, with its real rows' output under each slack."""
     checks.check_arrays(query, key, value)
     checks.checked_mask(query, key, *where)
-    config, scale = with_defaults(config), checks.checked_scoring(scale, query.shape[3]).scale
+    config, scale = with_defaults(config), checks.checked_scoring(query, *scoring).scale
     if head_thetas is not None:
         checks.checked_per_head("head_thetas", head_thetas, query.shape[2])
     query, key, value = jax.device_get((query, key, value))
-    for b, n, kv, head in reference.heads(query, key, config.step, scale, *where):
+    for b, n, kv, head in reference.heads(query, key, config.step, scale, *where, *scoring[1:]):
         own = of_head(config, head_thetas, n)
         stripes = (head.select(own.rule, own.theta, own.budget, probes_of(own), x) for x in slacks)
         yield b, n, [head.attend(value[b, :, kv], x, config.summaries)[0] for x in stripes]

@@ -20,6 +20,10 @@ class Head:
     step: int
     scale: float
     offset: int = 0
+    segment_ids: np.ndarray | None = None  # [S]
+    sliding_window: int | None = None
+    cap: float | None = None
+    sink_logit: float = -np.inf
 
     def groups(self) -> list[tuple[int, np.ndarray]]:
         """Each group's start, and the positions of its real rows."""
@@ -32,26 +36,31 @@ class Head:
         """Scores of rows in one group: `-inf` outside their exact region and `stripes` [S]."""
         start = positions[0] // (self.step * BLOCK) * self.step * BLOCK
         keys = np.arange(positions[-1] + 1)
-        is_seen = (keys < BLOCK) | (keys >= start - BLOCK)
+        is_seen = ~np.isin(keys, self._candidates(start))
         if stripes is not None:
             is_seen |= stripes[keys]
-        scores = self._scaled(positions) @ self.key[keys].astype(np.float64).T
-        return np.where(is_seen & (keys <= positions[:, None]), scores, -np.inf)
+        is_seen = (
+            is_seen & (keys <= positions[:, None]) & (keys >= self._firsts(positions)[:, None])
+        )
+        scores = self._capped(self._scaled(positions) @ self._keys(keys).T)
+        return np.where(is_seen, scores, -np.inf)
 
     def margins(
         self, rule: str, start: int, positions: np.ndarray, by_budget: bool = False
     ) -> np.ndarray:
         """`estimate - anchor` for each block of a group and each candidate."""
-        candidates, margins = self._candidates(start), []
-        for rows in _blocks(positions):
+        candidates, margins = self._keys(self._candidates(start)), []
+        for rows in _blocks(self._with_a_say(positions)):
             queries, anchors = self._scaled(rows), self._anchors(rule, rows)
             estimate = candidates @ queries.mean(0)
-            if rule == "variance" and len(candidates):
+            is_spread = rule == "variance" and len(candidates)
+            if is_spread:
                 estimate += 0.5 * (candidates - candidates.mean(0)) ** 2 @ queries.var(0)
-                if by_budget:
-                    reach = queries @ candidates.mean(0) - anchors
-                    gap = _log_sum_exp(reach[None])[0] - np.log(len(rows)) - reach.mean()
-                    estimate += max(gap - 0.5, 0)
+            estimate = self._capped(estimate)
+            if is_spread and by_budget:
+                reach = self._capped(queries @ candidates.mean(0)) - anchors
+                gap = _log_sum_exp(reach[None])[0] - np.log(len(rows)) - reach.mean()
+                estimate += max(gap - 0.5, 0)
             margins.append(estimate - anchors.mean())
         return np.array(margins)
 
@@ -59,17 +68,17 @@ class Head:
         self, rule: str, start: int, positions: np.ndarray, count: int, slack: float
     ) -> np.ndarray:
         """For each candidate, the largest `score - anchor` among the group's probes."""
-        candidates = self._candidates(start)
+        candidates = self._keys(self._candidates(start))
         best = np.full(len(candidates), -np.inf)
-        for rows in _blocks(positions) if len(candidates) else ():
+        for rows in _blocks(self._with_a_say(positions)) if len(candidates) else ():
             queries, anchors = self._scaled(rows), self._anchors(rule, rows)
             spread = (queries - queries.mean(0)) ** 2 @ candidates.var(0)
-            risk = queries @ candidates.mean(0) - anchors + 3 * np.sqrt(spread)
+            risk = self._capped(queries @ candidates.mean(0)) - anchors + 3 * np.sqrt(spread)
             ranked = np.argsort(-risk, kind="stable")
             chosen = ranked[:count]
             if slack and len(rows) > count:  # Rows that nearly tie may be taken or left.
                 chosen = risk >= risk[ranked[count - (slack > 0)]] - slack
-            margins = queries[chosen] @ candidates.T - anchors[chosen, None]
+            margins = self._capped(queries[chosen] @ candidates.T) - anchors[chosen, None]
             best = np.maximum(best, margins.max(0, initial=-np.inf))
         return best
 
@@ -93,7 +102,7 @@ class Head:
             if probes:
                 least = np.log(BLOCK) - limit if budget is None else np.log(budget)
                 dropped &= self.probed(rule, start, positions, probes, slack) + slack < least
-            kept[BLOCK : BLOCK + len(dropped)] = ~dropped
+            kept[self._candidates(start)] = ~dropped
         return stripes
 
     def attend(
@@ -103,35 +112,78 @@ class Head:
         out, lse = np.zeros(self.query.shape), np.zeros(len(self.query))
         for kept, (start, positions) in zip(stripes, self.groups(), strict=False):
             candidates = self._candidates(start)
-            dropped = BLOCK + np.flatnonzero(~kept[BLOCK : BLOCK + len(candidates)])
+            dropped, voters = candidates[~kept[candidates]], self._with_a_say(positions)
             for block in _blocks(positions):
                 scores = self.scores(block, kept)
                 values = value[: scores.shape[1]].astype(np.float64)
-                if summaries and len(dropped):
-                    score, mean = self._summary(block, candidates, dropped, value)
+                if summaries and len(dropped) and (has_say := np.isin(block, voters)).any():
+                    score = np.full(len(block), -np.inf)
+                    score[has_say], mean = self._summary(block[has_say], candidates, dropped, value)
                     scores, values = np.column_stack([scores, score]), np.vstack([values, mean])
                 rows = block - self.offset
-                lse[rows] = _log_sum_exp(scores)
+                lse[rows] = np.logaddexp(_log_sum_exp(scores), self.sink_logit)
                 out[rows] = np.exp(scores - lse[rows, None]) @ values
         return out, lse
+
+    def gradients(
+        self, value: np.ndarray, stripes: np.ndarray, d_out: np.ndarray, d_lse: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Of query, key and value, through `attend` with no summaries."""
+        out, lse = self.attend(value, stripes)
+        d_query, d_key, d_value = (np.zeros(x.shape) for x in (self.query, self.key, value))
+        for kept, (_, positions) in zip(stripes, self.groups(), strict=False):
+            scores, rows = self.scores(positions, kept), positions - self.offset
+            keys, weights = np.arange(scores.shape[1]), np.exp(scores - lse[rows, None])
+            delta = (d_out[rows] * out[rows]).sum(1) - d_lse[rows]
+            slopes = weights * (d_out[rows] @ value[keys].astype(np.float64).T - delta[:, None])
+            if self.cap is not None:
+                slopes *= 1 - (np.maximum(scores, -self.cap) / self.cap) ** 2
+            d_query[rows] = self.scale * slopes @ self._keys(keys)
+            d_key[keys] += slopes.T @ self._scaled(positions)
+            d_value[keys] += weights.T @ d_out[rows]
+        return d_query, d_key, d_value
 
     def _summary(
         self, block: np.ndarray, candidates: np.ndarray, dropped: np.ndarray, value: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each row's score for the block's summary, and its value."""
-        queries, keys = self._scaled(block), self.key[dropped].astype(np.float64)
+        queries, keys = self._scaled(block), self._keys(dropped)
         scores, away = keys @ queries.mean(0), queries - queries.mean(0)
         lse = _log_sum_exp(scores[None])[0]
         weights = np.exp(scores - lse)
-        score = lse + away @ (weights @ keys) + 0.5 * np.log1p(away**2 @ candidates.var(0))
+        curve = 0.5 * np.log1p(away**2 @ self._keys(candidates).var(0))
+        score = self._capped(lse + away @ (weights @ keys) + curve)
         return score, weights @ value[dropped].astype(np.float64)
 
+    def _firsts(self, positions: np.ndarray) -> np.ndarray:
+        """The first key that each row may see."""
+        firsts = np.zeros_like(positions)
+        if (ids := self.segment_ids) is not None:
+            edges = np.append(0, 1 + np.flatnonzero(ids[1:] != ids[:-1]))
+            firsts = edges[np.searchsorted(edges, positions, "right") - 1]
+        if self.sliding_window is not None:
+            firsts = np.maximum(firsts, positions - self.sliding_window)
+        return firsts
+
+    def _with_a_say(self, positions: np.ndarray) -> np.ndarray:
+        """Those of a group's rows that are in the segment of its first."""
+        firsts = self._firsts(positions)
+        return positions[firsts == firsts[0]]
+
     def _candidates(self, start: int) -> np.ndarray:
-        return self.key[BLOCK : max(start - BLOCK, BLOCK)].astype(np.float64)
+        if self.sliding_window is not None:
+            return np.arange(0)
+        return np.arange(self._firsts(np.array(max(start, self.offset))) + BLOCK, start - BLOCK)
 
     def _anchors(self, rule: str, rows: np.ndarray) -> np.ndarray:
-        scores = self.scores(rows)
+        scores = np.column_stack([self.scores(rows), np.full(len(rows), self.sink_logit)])
         return scores.max(1) if rule == "mean" else _log_sum_exp(scores)
+
+    def _capped(self, scores: np.ndarray) -> np.ndarray:
+        return scores if self.cap is None else self.cap * np.tanh(scores / self.cap)
+
+    def _keys(self, ids: np.ndarray) -> np.ndarray:
+        return self.key[ids].astype(np.float64)
 
     def _scaled(self, positions: np.ndarray) -> np.ndarray:
         return self.scale * self.query[positions - self.offset].astype(np.float64)
@@ -145,15 +197,28 @@ def heads(
     q_offset: Any = None,
     query_seq_lengths: Any = None,
     key_value_seq_lengths: Any = None,
+    segment_ids: Any = None,
+    local_window_size: Any = None,
+    logits_soft_cap: float | None = None,
+    sink_logits: Any = None,
 ) -> Iterator[tuple[int, int, int, Head]]:
     """From the op's arguments: (sequence, query head, KV head, its real rows), for each."""
     batch_size, length, count, head_dim = query.shape
     offsets = np.broadcast_to(0 if q_offset is None else q_offset, batch_size)
     keys = key.shape[1] if key_value_seq_lengths is None else np.asarray(key_value_seq_lengths)
     rows = np.clip(keys - offsets, 0, length if query_seq_lengths is None else query_seq_lengths)
+    window = None if local_window_size is None else np.ravel(local_window_size)[0]
     for b, n in np.ndindex(batch_size, count):
         kv, factor = n // (count // key.shape[2]), scale or head_dim**-0.5
-        yield b, n, kv, Head(query[b, : rows[b], n], key[b, :, kv], step, factor, offsets[b])
+        ids = None if segment_ids is None else np.asarray(segment_ids)[b]
+        logit = -np.inf if sink_logits is None else float(sink_logits[n])
+        features = (ids, window, logits_soft_cap, logit)
+        yield (
+            b,
+            n,
+            kv,
+            Head(query[b, : rows[b], n], key[b, :, kv], step, factor, offsets[b], *features),
+        )
 
 
 def _blocks(positions: np.ndarray) -> list[np.ndarray]:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from anchor_jax import backends
 from anchor_jax.backends import trial
@@ -43,6 +44,7 @@ class _Case(NamedTuple):
     head_dim: int
     config: AnchorConfig
     is_ragged: bool  # And continues a prefix.
+    trains: bool = False  # On packed segments, with a soft cap.
 
 
 _CASES = (
@@ -50,10 +52,14 @@ _CASES = (
     _Case("float16", 64, AnchorConfig(budget=0.1, step=2, summaries=True), True),
     _Case("bfloat16", 64, AnchorConfig(rule="mean", theta=6.0, step=3, summaries=True), True),
     _Case("float16", 128, AnchorConfig(budget=0.1), False),
+    _Case("bfloat16", 128, AnchorConfig(), False, trains=True),
+    _Case("float16", 96, AnchorConfig(theta=7.0), True, trains=True),
+    _Case("bfloat16", 256, AnchorConfig(), True, trains=True),
     _Case("bfloat16", 32, AnchorConfig(), True),
     _Case("float16", 16, AnchorConfig(theta=7.0), False),
 )
-_FIRST_USE = (_Case("", 0, AnchorConfig(), False), _CASES[2])  # An odd step has its own tiling.
+# An odd step has its own tiling.
+_FIRST_USE = (_Case("", 0, AnchorConfig(), False), _CASES[2], _CASES[4])
 LONG = (65536, 32, 8, 128)  # Tokens, heads, KV heads and head size: those of Llama-3.1-8B.
 
 
@@ -145,7 +151,7 @@ def _cases(backend: str, mode: str, only: Any) -> list[_Case]:
         return [case._replace(dtype=only[0], head_dim=only[1]) for case in _FIRST_USE]
     fits = functools.partial(backends.named(backend).objection, target=None)
     if fits(jnp.float32, 64) is None:
-        return [x if i % 2 else x._replace(dtype="float32") for i, x in enumerate(_CASES[:4])]
+        return [x if i % 2 else x._replace(dtype="float32") for i, x in enumerate(_CASES[:5])]
     cases = [case for case in _CASES if fits(case.dtype, case.head_dim) is None]
     return cases[:2] if mode == "interpreted" else cases
 
@@ -164,6 +170,9 @@ def _check(seed: int, case: _Case, backend: str, mode: str, watch: Any) -> float
         offset = length // 2 + 1
         query = query[:, offset:]
         where = {"q_offset": [offset, 3], "key_value_seq_lengths": [length, 200]}
+    if case.trains:
+        ids = np.tile(np.digitize(np.arange(length), (77, length - 200)), (shape[0], 1))
+        where |= {"segment_ids": ids, "logits_soft_cap": 20.0, "gradients": True}
     return verify.verify(query, key, value, case.config, implementation, watch=watch, **where).error
 
 

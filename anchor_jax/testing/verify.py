@@ -54,25 +54,46 @@ def verify(
     implementation: Implementation,
     *,
     fused: bool = False,
+    gradients: bool = False,
+    local_window_size: int | None = None,
+    logits_soft_cap: float | None = None,
     head_thetas: Any = None,
     watch: Callable[[], contextlib.AbstractContextManager[None]] | None = None,
     **where: Any,
 ) -> Verified:
-    """Runs the op under `jit`, with `where` (offset and lengths) traced, and checks every head.
+    """Runs the op under `jit`, with `where` (its other arrays) traced, and checks every head.
 
     With `fused`, attention selects for itself, and must arrive at the stripes of `select_stripes`.
+    With `gradients`, those of a random loss are checked too; the config may have no summaries.
     `watch` is entered for the run alone, after the compile.
     """
-    where = {name: np.asarray(x, np.int32) for name, x in where.items()}
+    where = {name: np.asarray(x) for name, x in where.items()}
+    fixed = {"local_window_size": local_window_size, "logits_soft_cap": logits_soft_cap}
     thetas = None if head_thetas is None else np.asarray(head_thetas, np.float32)
-    arguments = (query, key, value, where, thetas, config, implementation, fused)
+    random, slopes = np.random.default_rng(0), None
+    if gradients:
+        d_out, d_lse = (random.normal(size=query.shape[:n]) for n in (4, 3))
+        slopes = (d_out.astype(query.dtype), d_lse.astype(np.float32))
+    arguments = (
+        query,
+        key,
+        value,
+        where,
+        thetas,
+        slopes,
+        config,
+        implementation,
+        fused,
+        tuple(fixed.items()),
+    )
     if watch is not None:
         _run.lower(*arguments).compile()  # The call below finds it in JAX's cache.
     with (watch or contextlib.nullcontext)():
-        mask, density, out, lse = jax.device_get(_run(*arguments))
+        mask, density, out, lse, found = jax.device_get(_run(*arguments))
     queries, keys, values = jax.device_get((query, key, value))
     config, tolerance, worst = with_defaults(config), Tolerance.of(query.dtype), 0.0
-    for b, n, kv, head in reference.heads(queries, keys, config.step, **where):
+    wanted = [np.zeros(x.shape) for x in (query, key, value)]
+    for b, n, kv, head in reference.heads(queries, keys, config.step, **where, **fixed):  # type: ignore[arg-type]
         rows = len(head.query)
         groups, place = len(head.groups()), f"sequence {b}, head {n}"
         check_stripes(head, of_head(config, thetas, n), tolerance, mask[b, n, :groups], place)
@@ -85,25 +106,39 @@ def verify(
         off = np.abs(lse[b, :rows, n] - want_lse).max(initial=0)
         _require(off <= tolerance.nats, f"{place}: the log-sum-exp is off by {off:.2g}")
         worst = max(worst, error)
+        if slopes is not None:
+            mine = (np.float64(x[b, :rows, n]) for x in slopes)
+            wanted[0][b, :rows, n], *shares = head.gradients(values[b, :, kv], mask[b, n], *mine)  # type: ignore[arg-type]
+            for total, share in zip(wanted[1:], shares, strict=True):
+                total[b, :, kv] += share
+    for name, got, want in zip(("query", "key", "value"), found, wanted, strict=False):
+        error = relative_error(got, want)
+        _require(error <= tolerance.output, f"the gradient of {name} is off by {error:.2g}")
     return Verified(mask, density, out, worst)
 
 
-@functools.partial(jax.jit, static_argnames=("implementation", "fused"))
+@functools.partial(jax.jit, static_argnames=("implementation", "fused", "fixed"))
 def _run(
     query: jax.Array,
     key: jax.Array,
     value: jax.Array,
     where: dict[str, Any],
     thetas: jax.Array | None,
+    slopes: tuple[jax.Array, jax.Array] | None,
     config: AnchorConfig,
     implementation: Implementation,
     fused: bool,
+    fixed: tuple[tuple[str, Any], ...],
 ) -> Any:
     common: dict[str, Any] = {"config": config, "implementation": implementation, **where}
+    common |= fixed
     stripes = select_stripes(query, key, head_thetas=thetas, **common)
     common |= {"head_thetas": thetas} if fused else {"stripes": stripes}
-    attended = anchor_attention(query, key, value, return_residual=True, **common)
-    return stripes.mask(), stripes.density, *attended
+    op = functools.partial(anchor_attention, return_residual=True, **common)
+    if slopes is None:
+        return stripes.mask(), stripes.density, *op(query, key, value), ()
+    attended, pull_back = jax.vjp(op, query, key, value)
+    return stripes.mask(), stripes.density, *attended, pull_back(slopes)
 
 
 def verify_samples(

@@ -1,4 +1,4 @@
-"""The kernels for Ampere and all that came after, which multiply with mma. Head sizes 16 to 128."""
+"""The kernels for Ampere and all that came after, which multiply with mma. Head sizes 16 to 256."""
 
 from anchor_jax.pallas_kernels.ampere.attend import attend_lists
 from anchor_jax.pallas_kernels.ampere.options import Options

@@ -8,11 +8,10 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 
 from anchor_jax.pallas_kernels.ampere.options import Options
-from anchor_jax.pallas_kernels.blocks import LOG2_E, Operands, Ref, rem
+from anchor_jax.pallas_kernels.blocks import Operands, Ref, rem
 from anchor_jax.pallas_kernels.mosaic import lists, softmax
 from anchor_jax.pallas_kernels.mosaic.layouts import filled, swizzled
 
@@ -20,10 +19,13 @@ type _State = tuple[jax.Array, ...]  # The next values' ids; the result, its max
 
 
 def attend_lists(
-    operands: Operands, *, step: int, scale: float, options: Options
+    operands: Operands, *, step: int, scale: float, cap: float | None = None, options: Options
 ) -> tuple[jax.Array, jax.Array]:
     head_dim, dtype = operands.query.shape[3], operands.query.dtype
-    rows, key_tile, stages = options.tiling_for(head_dim, step)
+    rows, key_tile, stages = tiling = options.tiling_for(
+        head_dim, step, operands.lows is None and cap is None
+    )
+    scaling = softmax.Scale(scale, cap)
 
     def body(find_work: lists.Finder, queries: Ref, keys: Ref, values: Ref) -> None:
         work = find_work()
@@ -45,9 +47,10 @@ def attend_lists(
 
             work.moves.wait_gathers(but=2 * stages - 2)
             bring_keys(ids, tile + stages)
+            scores = scaling.squashed(scores)
             if masked:
-                scores = work.moves.mask_causal(scores, work.lead(0, tile))
-            weights, decay, top, total = softmax.update(scores, top, total, scale * LOG2_E)
+                scores = work.masked(scores, 0, tile)
+            weights, decay, top, total = softmax.update(scores, top, total, scaling.factor)
             result = options.multiply_add(
                 options.scale_rows(result, decay),
                 weights.astype(dtype),
@@ -67,11 +70,9 @@ def attend_lists(
                     bring_values(ids, jnp.int32(tile))
 
             state: _State = (ids, filled(queries.shape, 0, jnp.float32), *softmax.start(rows))
-            edge = work.first_masked_tile(0)
-            state = lax.fori_loop(0, edge, functools.partial(one_tile, masked=False), state)
-            state = lax.fori_loop(edge, work.tiles, functools.partial(one_tile, masked=True), state)
+            state = work.over_tiles(0, (0, rows - 1), one_tile, state)
             find_work().finish(0, queries, *state[1:])
 
     slots = swizzled((stages, key_tile, head_dim), dtype)
     scratch = (swizzled((rows, head_dim), dtype), slots, slots)
-    return lists.launch(body, operands, step, options, scratch_types=scratch)
+    return lists.launch(body, operands, step, tiling, options, scratch_types=scratch)

@@ -11,8 +11,8 @@ from anchor_jax.pallas_kernels.mosaic import options
 from anchor_jax.pallas_kernels.mosaic.layouts import filled
 from anchor_jax.pallas_kernels.mosaic.options import Tiling
 
-# By whether the head size is 128, and whether the GPU is Ampere or Ada: the widest spill on later
-# ones. The first of each takes under half of `shared_bytes`, so that two thread blocks share an SM.
+# By whether the head size is over 64, and whether the GPU is Ampere or Ada: the widest spill on
+# later ones. The first of each takes under half of `shared_bytes`, so two blocks share an SM.
 _TILINGS = {
     (True, True): (Tiling(128, 32, 1), Tiling(64, 64, 1), Tiling(64, 64, 2)),
     (True, False): (Tiling(64, 64, 1), Tiling(64, 64, 2)),
@@ -27,7 +27,12 @@ class Options(options.Options):
     needs_fence = False
 
     def offers(self, head_dim: int) -> Sequence[Tiling]:
-        return _TILINGS[head_dim == 128, self.major == 8]
+        if head_dim == 256:
+            return (Tiling(64, 16, 2), Tiling(64, 16, 1))
+        return _TILINGS[head_dim > 64, self.major == 8]
+
+    def lean(self, head_dim: int) -> Tiling | None:
+        return Tiling(64, 64, 2 if head_dim <= 64 else 1) if head_dim < 256 else self.offers(256)[0]
 
     def scores(self, *pairs: tuple[jax.Array | Ref, Ref]) -> jax.Array:
         rows, columns = (x.shape[0] for x in pairs[0])

@@ -1,7 +1,9 @@
-"""The kernels for Hopper, which multiply with wgmma. Head sizes 64 and 128."""
+"""The kernels for Hopper, which multiply with wgmma. Head sizes 64 to 256."""
 
 from anchor_jax.pallas_kernels.hopper.attend import attend_lists
+from anchor_jax.pallas_kernels.hopper.key_gradients import key_gradients
 from anchor_jax.pallas_kernels.hopper.options import Options
+from anchor_jax.pallas_kernels.hopper.query_gradients import query_gradients
 from anchor_jax.pallas_kernels.mosaic.anchor import score_anchors
 from anchor_jax.pallas_kernels.mosaic.expand import expand_lists
 from anchor_jax.pallas_kernels.mosaic.select import select_keys
@@ -12,6 +14,8 @@ __all__ = [
     "Options",
     "attend_lists",
     "expand_lists",
+    "key_gradients",
+    "query_gradients",
     "score_anchors",
     "select_keys",
     "summarise_keys",

@@ -8,7 +8,6 @@ is in flight.
 """
 
 import dataclasses
-import functools
 from typing import NamedTuple
 
 import jax
@@ -17,7 +16,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from anchor_jax.pallas_kernels.blocks import LOG2_E, Operands, Ref
+from anchor_jax.pallas_kernels.blocks import Operands, Ref
 from anchor_jax.pallas_kernels.hopper.options import Options
 from anchor_jax.pallas_kernels.hopper.ring import Ring
 from anchor_jax.pallas_kernels.mosaic import lists, softmax
@@ -40,10 +39,12 @@ class _State(NamedTuple):
 
 
 def attend_lists(
-    operands: Operands, *, step: int, scale: float, options: Options
+    operands: Operands, *, step: int, scale: float, cap: float | None = None, options: Options
 ) -> tuple[jax.Array, jax.Array]:
     head_dim, dtype = operands.query.shape[3], operands.query.dtype
-    rows, key_tile, stages = options.tiling_for(head_dim, step)
+    rows, key_tile, stages = tiling = options.tiling_for(
+        head_dim, step, operands.lows is None and cap is None
+    )
     producer_registers, consumer_registers = _REGISTERS[rows // (_CONSUMERS * WGMMA_ROWS)]
 
     def body(
@@ -64,7 +65,7 @@ def attend_lists(
             plgpu.set_max_registers(consumer_registers, action="increase")
             work = find_work()
             consumer = _Consumer(
-                work, options, ring, queries, keys, values, turns, me, scale * LOG2_E
+                work, options, ring, queries, keys, values, turns, me, softmax.Scale(scale, cap)
             )
 
             @pl.when(~work.block.is_live)
@@ -83,6 +84,7 @@ def attend_lists(
         body,
         operands,
         step,
+        tiling,
         options,
         scratch_types=(
             swizzled((rows // WGMMA_ROWS, WGMMA_ROWS, head_dim), dtype),
@@ -140,7 +142,7 @@ class _Consumer:
     values: Ref
     turns: Ref
     me: jax.Array
-    scale: float
+    scale: softmax.Scale
 
     @property
     def strips(self) -> int:
@@ -154,9 +156,8 @@ class _Consumer:
         pl.when(self.me == 1)(lambda: plgpu.barrier_arrive(self.turns.at[0]))  # 0 goes first.
         state = self._tile(zero, state, masked=True, first_strip=1)
 
-        edge = jnp.maximum(work.first_masked_tile(self.me * WGMMA_ROWS), 1)
-        state = lax.fori_loop(1, edge, functools.partial(self._tile, masked=False), state)
-        state = lax.fori_loop(edge, work.tiles, functools.partial(self._tile, masked=True), state)
+        rows = (self.me * WGMMA_ROWS, self.queries.shape[0] * WGMMA_ROWS - 1)
+        state = work.over_tiles(1, rows, self._tile, state)
 
         (*strips, last), values = state.strips, self.values.at[ring.slot(work.tiles)]
         result = self.options.multiply_add(last.result, state.weights, values)
@@ -167,8 +168,8 @@ class _Consumer:
         row, queries = _place(self.queries, self.me, 0)
         empty = _Strip(filled(queries.shape, 0, jnp.float32), *softmax.start(WGMMA_ROWS))
         scores = self.options.scores((queries, self.keys.at[0]))
-        scores = self.work.moves.mask_causal(scores, self.work.lead(row, jnp.int32(0)))
-        weights, _, *sums = softmax.update(scores, empty.top, empty.total, self.scale)
+        scores = self.work.masked(self.scale.squashed(scores), row, jnp.int32(0))
+        weights, _, *sums = softmax.update(scores, empty.top, empty.total, self.scale.factor)
         strips = [_Strip(empty.result, *sums)] + [empty] * (self.strips - 1)
         return _State(strips, weights.astype(queries.dtype))
 
@@ -192,10 +193,10 @@ class _Consumer:
             plgpu.wgmma(scores_acc, queries, self.keys.at[ring.slot(tile)].transpose((1, 0)))
             plgpu.wgmma(result_acc, state.weights, values)
             plgpu.barrier_arrive(self.turns.at[1 - me])
-            scores = plgpu.wgmma_accumulator_load(scores_acc, wait_n=1)
+            scores = self.scale.squashed(plgpu.wgmma_accumulator_load(scores_acc, wait_n=1))
             if masked:
-                scores = self.work.moves.mask_causal(scores, self.work.lead(row, tile))
-            weights, *sums = softmax.update(scores, mine.top, mine.total, self.scale)
+                scores = self.work.masked(scores, row, tile)
+            weights, *sums = softmax.update(scores, mine.top, mine.total, self.scale.factor)
             # Two strips would spill if the weights stayed wide. One strip's narrow weights need the
             # registers that the matmul is still reading, and ptxas would serialise the matmuls.
             weights = weights.astype(queries.dtype) if self.strips > 1 else weights

@@ -14,7 +14,9 @@ from anchor_jax.pallas_kernels.mosaic.options import Tiling
 # At head size 128, the outputs of 256 rows leave registers for only 64 keys' scores.
 _TILINGS = {
     64: (Tiling(256, 128, 4), Tiling(128, 128, 4), Tiling(256, 64, 8)),
+    96: (Tiling(256, 64, 6), Tiling(128, 128, 4)),
     128: (Tiling(256, 64, 5), Tiling(128, 128, 3), Tiling(128, 64, 6)),
+    256: (Tiling(128, 64, 2),),
 }
 
 
@@ -25,6 +27,9 @@ class Options(options.Options):
 
     def offers(self, head_dim: int) -> Sequence[Tiling]:
         return _TILINGS[head_dim]
+
+    def lean(self, head_dim: int) -> Tiling | None:
+        return _TILINGS[64][1] if head_dim == 64 else None
 
     def scores(self, *pairs: tuple[jax.Array | Ref, Ref]) -> jax.Array:
         def multiply(acc: Ref) -> jax.Array:

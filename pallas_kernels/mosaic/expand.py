@@ -11,10 +11,13 @@ from anchor_jax.pallas_kernels.mosaic.layouts import PER_THREAD, THREADS, iota
 from anchor_jax.pallas_kernels.mosaic.options import Options
 
 
-def expand_lists(words: jax.Array, stops: jax.Array, *, options: Options) -> jax.Array:
+def expand_lists(
+    words: jax.Array, stops: jax.Array, leads: jax.Array, *, options: Options
+) -> jax.Array:
     """Lists the set bits of uint32 [lists, W], none of which is at or past `stops` [lists].
 
-    Returns int32 [lists, 32 * W rounded up to 128]. Entries past a list's count hold anything.
+    Returns int32 [lists, 32 * W rounded up to 128]. A list starts at its entry in `leads`, and the
+    entries outside it hold anything.
     """
     lists, width = words.shape
     chunk = THREADS * WORD
@@ -41,4 +44,4 @@ def expand_lists(words: jax.Array, stops: jax.Array, *, options: Options) -> jax
         out_type=jax.ShapeDtypeStruct((lists, pl.cdiv(width * WORD, BLOCK) * BLOCK), jnp.int32),
         grid=(lists,),
         grid_names=("list",),
-    )(padded, jnp.cumsum(counts, axis=1) - counts, stops)
+    )(padded, jnp.cumsum(counts, axis=1) - counts + leads[:, None], stops)

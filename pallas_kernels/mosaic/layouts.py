@@ -1,5 +1,6 @@
 """Register and shared-memory layouts that the kernels share."""
 
+import math
 from typing import Any
 
 import jax
@@ -30,7 +31,7 @@ ROW_IDS = plgpu.Layout.TILED(
 
 def line_of(width: int) -> int:
     """The columns of a 16-bit array that are swizzled together."""
-    return min(width, 64)
+    return math.gcd(width, 64)
 
 
 def swizzle(width: int) -> tuple[Any, ...]:

@@ -62,8 +62,14 @@ class Options(abc.ABC):
         """What the sweep tries, the default first. Only rows of one group can share a gather."""
         return [x for x in self.offers(head_dim) if step * BLOCK % x.rows == 0]
 
-    def tiling_for(self, head_dim: int, step: int) -> Tiling:
+    def lean(self, head_dim: int) -> Tiling | None:
+        """For calls with first entries or a soft cap, where those would make a tiling spill."""
+        return None
+
+    def tiling_for(self, head_dim: int, step: int, is_plain: bool = True) -> Tiling:
         tilings = self.tilings(head_dim, step)
+        if not is_plain and (lean := self.lean(head_dim)):
+            return lean
         if self.tiling not in (None, *tilings):
             raise ValueError(
                 f"with head size {head_dim} and step {step}, tiling must be one of "
@@ -75,6 +81,19 @@ class Options(abc.ABC):
     def moves(self) -> ModuleType:
         """The functions that move rows and indices."""
         return standins if self.interpret else ptx
+
+    def kernel_of_trees(self, body: Callable[..., None], name: str, **kwargs: Any) -> Any:
+        """`kernel`, whose operands may be tuples that hold None."""
+
+        def launch(*operands: Any) -> Any:
+            leaves, tree = jax.tree.flatten(operands)
+
+            def unflattened(*refs: Ref) -> None:
+                body(*tree.unflatten(refs[: len(leaves)]), *refs[len(leaves) :])
+
+            return self.kernel(unflattened, name, **kwargs)(*leaves)
+
+        return launch
 
     def kernel(
         self, body: Callable[..., None], name: str, grid: tuple[int, ...] = (), **kwargs: Any

@@ -27,6 +27,7 @@ from anchor_jax.pallas_kernels.mosaic.addresses import (
 )
 from anchor_jax.pallas_kernels.mosaic.layouts import (
     MATRIX,
+    PER_ROW,
     PER_THREAD,
     ROW_IDS,
     SCALAR,
@@ -188,6 +189,48 @@ def mask_causal(scores: jax.Array, lead: jax.Array) -> jax.Array:
         return compat.with_registers(scores, registers)
 
     return mask(scores, lead)
+
+
+def mask_before(scores: jax.Array, lows: jax.Array) -> jax.Array:
+    """Row r keeps the columns from `lows[r]` on. It saves registers as `mask_causal` does."""
+
+    @plgpu.inline_mgpu(
+        arg_types=(MATRIX, PER_ROW),
+        return_type=plgpu.ShapeDtypeStruct(scores.shape, scores.dtype, MATRIX),
+    )
+    def mask(_: Any, scores: Any, lows: Any) -> Any:
+        mine = [
+            advance(vector.extract(x, [], [0]), thread_bits(0, 2), -2) for x in lows.registers.flat
+        ]
+        registers = scores.registers.reshape(scores.shape[0] // WGMMA_ROWS, -1, 2).copy()
+        for (strip, eighth, half), pair in np.ndenumerate(registers):
+            low, kept = mine[2 * strip + half], []
+            for i in range(2):
+                score = vector.extract(pair, [], [i])
+                is_seen = arith.cmpi(arith.CmpIPredicate.sge, like(low, 8 * eighth + i), low)
+                kept.append(arith.select(is_seen, score, like(score, -np.inf)))
+            registers[strip, eighth, half] = vector.from_elements(pair.type, kept)
+        return compat.with_registers(scores, registers)
+
+    return mask(scores, lows)
+
+
+def add_rows(dst: Ref, batch: jax.Array, head: jax.Array, ids: jax.Array, rows: jax.Array) -> None:
+    """Atomically, `dst[batch, ids[r], head] += rows[r]`, for 64 rows of float32. From Hopper on."""
+    _, length, heads, width = dst.shape
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), SCALAR, SCALAR, PER_ROW, MATRIX))
+    def add(_: Any, dst: Any, batch: Any, head: Any, ids: Any, rows: Any) -> None:
+        base = advance(start_of(dst, 64), batch.registers.item(), 4 * length * heads * width)
+        base = advance(advance(base, head.registers.item(), 4 * width), thread_bits(0, 2), 8)
+        mine = [
+            advance(base, vector.extract(x, [], [0]), 4 * heads * width) for x in ids.registers.flat
+        ]
+        for (eighth, half), pair in np.ndenumerate(rows.registers.reshape(-1, 2)):
+            ptx = f"red.global.add.v2.f32 [$0+{32 * eighth}], {{$1, $2}};"
+            utils.inline_ptx(ptx, mine[half], *(vector.extract(pair, [], [i]) for i in range(2)))
+
+    add(dst, batch, head, ids, rows)
 
 
 def afresh(x: jax.Array) -> jax.Array:

@@ -16,14 +16,17 @@ def select_keys(
     weights: jax.Array,
     thresholds: jax.Array,
     stops: jax.Array,
+    lows: jax.Array | None = None,
+    offsets: jax.Array | None = None,
     *,
+    cap: float | None = None,
     options: Options,
 ) -> jax.Array:
     """Keeps a key unless its estimate is below the threshold in every block. See `Sweep`.
 
-    Returns uint32 [B, K, lists, ceil(S / 32)]. Bits from a list's stop on hold anything.
+    Returns uint32 [B, K, lists, ceil(S / 32)]. Bits outside a list's candidates hold anything.
     """
-    sweep = Sweep(key, origin, weights, thresholds, stops, options, passes=8)
+    sweep = Sweep(key, origin, weights, thresholds, stops, lows, offsets, cap, options, passes=8)
 
     def add_bit(at: Pass, byte: jax.Array) -> jax.Array:
         # "Below", rather than "not above", so that a NaN keeps its key.

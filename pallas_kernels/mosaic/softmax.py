@@ -1,11 +1,32 @@
 """One step of the online softmax, in base 2, on a tile of raw scores."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from anchor_jax.pallas_kernels.blocks import LOWEST
+from anchor_jax.pallas_kernels.blocks import LOG2_E, LOWEST
 from anchor_jax.pallas_kernels.mosaic.layouts import PER_ROW, along_rows
+
+
+@dataclasses.dataclass(frozen=True)
+class Scale:
+    """A score in base 2 is `squashed(product) * factor`."""
+
+    scale: float
+    cap: float | None
+
+    @property
+    def factor(self) -> float:
+        return (self.cap or self.scale) * LOG2_E
+
+    def squashed(self, products: jax.Array) -> jax.Array:
+        return products if self.cap is None else jnp.tanh(products * (self.scale / self.cap))
+
+    def slopes(self, x: jax.Array, squashed: jax.Array) -> jax.Array:
+        """`x`, times the slope of the cap."""
+        return x if self.cap is None else x * (1 - squashed * squashed)
 
 
 def start(rows: int) -> tuple[jax.Array, jax.Array]:

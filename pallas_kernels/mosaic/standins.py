@@ -69,5 +69,13 @@ def mask_causal(scores: jax.Array, lead: jax.Array) -> jax.Array:
     return jnp.where(columns <= rows + lead, scores, -jnp.inf)
 
 
+def mask_before(scores: jax.Array, lows: jax.Array) -> jax.Array:
+    return jnp.where(jnp.arange(scores.shape[1])[None] >= lows[:, None], scores, -jnp.inf)
+
+
+def add_rows(dst: Ref, batch: jax.Array, head: jax.Array, ids: jax.Array, rows: jax.Array) -> None:
+    dst[batch, :, head] = dst[batch, :, head].at[ids].add(rows)
+
+
 def afresh(x: jax.Array) -> jax.Array:
     return x

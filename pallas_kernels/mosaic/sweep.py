@@ -20,7 +20,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from anchor_jax.pallas_kernels.blocks import Ref, pad_to
+from anchor_jax.pallas_kernels.blocks import Ref, div, pad_to
 from anchor_jax.pallas_kernels.mosaic.compat import store_uncoalesced
 from anchor_jax.pallas_kernels.mosaic.layouts import (
     MATRIX,
@@ -54,19 +54,37 @@ class Pass(NamedTuple):
     margins: list[jax.Array]  # For each slice, `estimate - threshold` [64, columns].
 
 
+class _Given(NamedTuple):
+    """A sweep's arrays, by tile."""
+
+    key: Ref
+    origin: Ref
+    weights: Ref
+    thresholds: Ref
+    offsets: Ref
+    stops: Ref
+    lows: Ref
+
+
 # Runs a warpgroup's rounds. `fold(pass, packed)` adds a pass to the round's int32 [64, columns].
 type Rounds = Callable[[Callable[[Pass, jax.Array], jax.Array]], None]
 
 
 @dataclasses.dataclass(frozen=True)
 class Sweep:
-    """A key's estimate in a block is `sum_p weights[p] . (key - origin)**(p + 1)`."""
+    """A key's estimate in a block is `sum_p weights[p] . (key - origin)**(p + 1)`.
+
+    With a soft cap, its offset is added and then it is capped.
+    """
 
     key: jax.Array  # [B, S, K, D]
     origin: jax.Array  # float32 [B, K, D]
     weights: jax.Array  # float32 [B, K, powers, step, lists, D]
     thresholds: jax.Array  # float32 [B, K, step, lists]
     stops: jax.Array  # int32 [B, lists]: one past each list's last candidate.
+    lows: jax.Array | None  # Each list's first, if not all are 128.
+    offsets: jax.Array | None  # Like the thresholds.
+    cap: float | None
     options: Options
     passes: int
     extra_bytes: int = 0  # Of shared memory that the kernel needs for each pooled query.
@@ -74,7 +92,15 @@ class Sweep:
     @property
     def warpgroups(self) -> int:
         """One does its elementwise work while the other has the tensor cores."""
-        return 1 if self.options.interpret else 2  # The interpreter has no atomics.
+        has_room = self.key.shape[3] <= 128 or self.options.shared_bytes > 128 * 1024
+        return (
+            2 if has_room and not self.options.interpret else 1
+        )  # The interpreter has no atomics.
+
+    @property
+    def depth(self) -> int:
+        """Of a head, that one matmul takes. The powers of all 256 would not fit in registers."""
+        return self.key.shape[3] if self.key.shape[3] <= 128 else 64
 
     @property
     def spread(self) -> int:
@@ -89,7 +115,7 @@ class Sweep:
     def columns(self) -> int:
         """Of one slice of one tile: a power of two, so that the tiles of a launch come out even."""
         row_bytes = 2 * self.key.shape[3]
-        free = self.options.shared_bytes - 2048 - 2 * WGMMA_ROWS * row_bytes
+        free = self.options.shared_bytes - 2048 - self.warpgroups * WGMMA_ROWS * row_bytes
         fit = free // (self.slices * (self.weights.shape[2] * row_bytes + self.extra_bytes))
         needed = pl.next_power_of_2(self.stops.shape[1] * self.spread)
         return max(8, min(1 << fit.bit_length() - 1, self.options.widest // _SLICES, needed))
@@ -138,7 +164,7 @@ class Sweep:
         name: str,
         visit: Callable[..., None],
         packed_dtype: Any,
-        inputs: tuple[jax.Array, ...] = (),
+        inputs: tuple[jax.Array | None, ...] = (),
         outputs: tuple[jax.ShapeDtypeStruct, ...] = (),
         scratch: tuple[Any, ...] = (),
     ) -> tuple[jax.Array, ...]:
@@ -148,25 +174,31 @@ class Sweep:
 
         Returns:
             The packed results [B, K, S / passes rounded up, lists], and `outputs`. Those of keys
-            from a list's stop on hold anything.
+            outside a list's candidates hold anything.
         """
         batch_size, length, kv_heads, head_dim = self.key.shape
-        weights = self._by_tile(self.weights.astype(jnp.bfloat16), 0)
+        parts = jnp.split(self.weights.astype(jnp.bfloat16), head_dim // self.depth, -1)
+        weights = self._by_tile(jnp.concatenate(parts, 2), 0)
         weights = pad_to(weights, 1, pl.cdiv(weights.shape[1], 16) * 16)  # What one gather takes.
-        thresholds = self._by_tile(self.thresholds[:, :, None, ..., None], jnp.inf)[..., 0]
-        stops = self.by_column(self.stops).max(axis=2)
-        operands = (self.key, self.origin, weights[:, :, None], thresholds, stops)
+        thresholds, offsets = (
+            None if x is None else self._by_tile(x[:, :, None, ..., None], fill)[..., 0]
+            for x, fill in ((self.thresholds, jnp.inf), (self.offsets, 0))
+        )
+        stops, lows = self.by_column(self.stops), None
+        if self.lows is not None:
+            lows = jnp.where(stops > 0, self.by_column(self.lows), length).min(axis=2)
+        given = _Given(
+            self.key, self.origin, weights[:, :, None], thresholds, offsets, stops.max(axis=2), lows
+        )
 
-        def body(*refs: Ref) -> None:
-            share = Share(*map(lax.axis_index, Share._fields))
-            given, extra_inputs = refs[: len(operands)], refs[len(operands) :][: len(inputs)]
-            packed, *extras, pooled, slots = refs[len(operands) + len(inputs) :]
-            rounds = functools.partial(self._rounds, share, *(*given, packed, pooled, slots))
-            visit(share, rounds, *extra_inputs, *extras)
+        def body(given: _Given, inputs: tuple[Ref, ...], packed: Ref, *refs: Ref) -> None:
+            share, (*extras, pooled, slots) = Share(*map(lax.axis_index, Share._fields)), refs
+            rounds = functools.partial(self._rounds, share, given, packed, pooled, slots)
+            visit(share, rounds, *inputs, *extras)
 
         rows = pl.cdiv(length, self.passes * WGMMA_ROWS) * WGMMA_ROWS
         shape = (batch_size, kv_heads, rows, self.tiles * self.columns)
-        packed, *results = self.options.kernel(
+        packed, *results = self.options.kernel_of_trees(
             body,
             name,
             out_type=(jax.ShapeDtypeStruct(shape, packed_dtype), *outputs),
@@ -179,17 +211,13 @@ class Sweep:
             grid_names=Share._fields[:-1],
             num_threads=self.warpgroups,
             thread_name=Share._fields[-1],
-        )(*operands, *inputs)
+        )(given, inputs)
         return packed[..., : self.stops.shape[1] * self.spread : self.spread], *results
 
     def _rounds(
         self,
         share: Share,
-        k_ref: Ref,
-        origin_ref: Ref,
-        weights_ref: Ref,
-        thresholds_ref: Ref,
-        stops_ref: Ref,
+        given: _Given,
         packed_ref: Ref,
         pooled: Ref,
         slots: Ref,
@@ -198,15 +226,17 @@ class Sweep:
         batch, head, split, tile, warpgroup = share
         moves, passes, columns = self.options.moves, self.passes, self.columns
         number_of_tile = (batch * self.key.shape[2] + head) * self.tiles + tile
-        stop, slot = stops_ref[batch, tile], slots.at[warpgroup]
+        stop, slot = given.stops[batch, tile], slots.at[warpgroup]
         size = passes * WGMMA_ROWS
         first_round, stride = split * self.warpgroups + warpgroup, self.grid[2] * self.warpgroups
+        if given.lows is not None:
+            first_round += div(given.lows[batch, tile], size)
 
         def fetch(first: jax.Array) -> None:
             @pl.when(first < stop)
             def _() -> None:
                 ids = jnp.minimum(first + passes * iota(WGMMA_ROWS, ROW_IDS), stop - 1)
-                moves.gather_rows(k_ref, batch, head, ids, slot)
+                moves.gather_rows(given.key, batch, head, ids, slot)
 
         def one_round(i: jax.Array) -> None:
             index = first_round + i * stride
@@ -217,8 +247,9 @@ class Sweep:
                 keys = plgpu.load(slot, layout=MATRIX)
                 moves.sync_warpgroup()  # The keys are in registers, so the next can follow them.
                 fetch(jnp.where(number < passes - 1, first + 1, (index + stride) * size))
-                origin, thresholds = origin_ref.at[batch, head], thresholds_ref.at[number_of_tile]
-                margins = self._margins(keys, origin, pooled, thresholds)
+                margins = self._margins(
+                    keys, given.origin.at[batch, head], pooled, given, number_of_tile
+                )
                 return fold(Pass(number, first, margins), packed)
 
             packed = lax.fori_loop(0, passes, one_pass, filled((WGMMA_ROWS, columns), 0, jnp.int32))
@@ -228,7 +259,7 @@ class Sweep:
         @pl.when((warpgroup == 0) & (first_round * size < stop))
         def _() -> None:
             rows = iota(pooled.shape[0], ROW_IDS)
-            moves.gather_rows(weights_ref, number_of_tile, jnp.int32(0), rows, pooled)
+            moves.gather_rows(given.weights, number_of_tile, jnp.int32(0), rows, pooled)
 
         fetch(first_round * size)
         moves.wait_gathers(fence=self.options.needs_fence)
@@ -237,17 +268,25 @@ class Sweep:
         pl.loop(0, lax.div(ahead + (stride * size - 1), jnp.int32(stride * size)))(one_round)
 
     def _margins(
-        self, keys: jax.Array, origin: Ref, pooled: Ref, thresholds: Ref
+        self, keys: jax.Array, origin: Ref, pooled: Ref, given: _Given, tile: jax.Array
     ) -> list[jax.Array]:
         def per_column(ref: Ref) -> jax.Array:
             return along_columns(plgpu.load(ref, layout=PER_COLUMN, optimized=False))
 
-        centred = keys.astype(jnp.float32) - per_column(origin)
-        # bf16 even for fp16 keys, whose squares would overflow.
-        powers = (centred, centred * centred)[: self.weights.shape[2]]
-        features = [x.astype(jnp.bfloat16) for x in powers]
-        total = self.slices * self.columns
-        pairs = ((x, pooled.at[pl.ds(p * total, total)]) for p, x in enumerate(features))
-        margins = self.options.scores(*pairs) - per_column(thresholds)
+        total, (_, head_dim), sums = self.slices * self.columns, keys.shape, []
+        for part, at in enumerate(range(0, head_dim, self.depth)):
+            some = lax.slice(keys, (0, at), (WGMMA_ROWS, at + self.depth))
+            centred = some.astype(jnp.float32) - per_column(origin.at[pl.ds(at, self.depth)])
+            # bf16 even for fp16 keys, whose squares would overflow.
+            powers = (centred, centred * centred)[: self.weights.shape[2]]
+            features = enumerate([x.astype(jnp.bfloat16) for x in powers], part * len(powers))
+            sums.append(
+                self.options.scores(*((x, pooled.at[pl.ds(p * total, total)]) for p, x in features))
+            )
+        estimates = functools.reduce(jnp.add, sums)
+        if self.cap is not None:
+            estimates += per_column(given.offsets.at[tile])
+            estimates = self.cap * jnp.tanh(estimates * (1 / self.cap))
+        margins = estimates - per_column(given.thresholds.at[tile])
         starts = range(0, total, self.columns)
         return [lax.slice(margins, (0, at), (WGMMA_ROWS, at + self.columns)) for at in starts]

@@ -27,30 +27,40 @@ def weigh_keys(
     weights: jax.Array,
     levels: jax.Array,
     stops: jax.Array,
+    lows: jax.Array | None = None,
+    offsets: jax.Array | None = None,
     *,
+    cap: float | None = None,
     options: Options,
 ) -> tuple[jax.Array, jax.Array]:
     """See `Sweep` and `histogram`.
 
     Returns:
         The mass, float32 [B, K, lists, BINS, step], and the bins, int32 [B, K, S / 4 or more,
-        lists] with a byte a key. Bins from a list's stop on hold anything.
+        lists] with a byte a key. Bins outside a list's candidates hold anything.
     """
-    sweep = Sweep(key, origin, weights, levels, stops, options, passes=4, extra_bytes=1024)
+    sweep = Sweep(
+        key, origin, weights, levels, stops, lows, offsets, cap, options, passes=4, extra_bytes=1024
+    )
     moves, columns = options.moves, sweep.columns
     entries = sweep.slices * columns * BINS
     part = pl.cdiv(entries, 4 * THREADS * sweep.warpgroups) * 4 * THREADS  # Of each warpgroup.
 
-    def visit(share: Share, rounds: Rounds, stops_ref: Ref, out_ref: Ref, table: Ref) -> None:
+    def visit(
+        share: Share, rounds: Rounds, stops_ref: Ref, lows_ref: Ref, out_ref: Ref, table: Ref
+    ) -> None:
+        def per_list(ref: Ref) -> jax.Array:
+            mine = ref.at[share.batch, share.tile]
+            return along_columns(plgpu.load(mine, layout=PER_COLUMN, optimized=False))
+
         def add_bin(at: Pass, packed: jax.Array) -> jax.Array:
             bins = bin_of(sweep.union(at.margins))
             row, column = (
                 plgpu.broadcasted_iota(jnp.int32, bins.shape, d, layout=MATRIX) for d in (0, 1)
             )
-            stop = stops_ref.at[share.batch, share.tile]
-            stop = along_columns(plgpu.load(stop, layout=PER_COLUMN, optimized=False))
+            low = BLOCK if lows_ref is None else per_list(lows_ref)
             ids = at.first + sweep.passes * row
-            is_counted = (ids >= BLOCK) & (ids < stop) & (bins < BINS)
+            is_counted = (ids >= low) & (ids < per_list(stops_ref)) & (bins < BINS)
             # BINS is odd, so the same bin of neighbouring columns is in different banks.
             slots = jnp.where(is_counted, column * BINS + bins, -1)
             shift = _UNIT_BITS - upper_edge(bins) * LOG2_E
@@ -69,7 +79,7 @@ def weigh_keys(
         "anchor_weigh",
         visit,
         jnp.int32,
-        inputs=(sweep.by_column(stops),),
+        inputs=jax.tree.map(sweep.by_column, (stops, lows)),
         outputs=(jax.ShapeDtypeStruct((*sweep.grid, size), jnp.int32),),
         scratch=(plgpu.SMEM((size,), jnp.int32),),
     )

@@ -41,6 +41,11 @@ def ragged(dtype, head_dim, step):
     return (query, key, value), where
 
 
+def runs(*edges, length=KEYS):
+    """Segment ids [1, length] that change at `edges`. Two runs apart have the same id."""
+    return (np.arange(length)[:, None] >= np.array(edges)).sum(1, dtype=np.int32)[None] % 2
+
+
 def dense_float64(query, key, value, offset=0):
     scores = np.einsum("td,sd->ts", *(np.asarray(x, np.float64) for x in (query, key)))
     is_visible = np.arange(len(key)) <= offset + np.arange(len(query))[:, None]
@@ -130,6 +135,43 @@ class BackendSuite:
         arrays = striped_inputs(1, (len(lengths), 512, 1, self.head_dim), 1, self.dtype, 1)
         config = AnchorConfig(theta=6.0, step=1)
         verify(*arrays, config, self.implementation, key_value_seq_lengths=lengths, fused=True)
+
+    def test_segments_at_any_offset_and_lengths(self):
+        for seed in range(self.examples):
+            random = np.random.default_rng(seed)
+            offset, queries = random.integers(700, LAST), random.integers(100, QUERIES + 1)
+            ids = runs(random.integers(300), *offset + random.integers(-20, queries, seed % 4))
+            with self.subTest(seed=seed):
+                query, key, value = self.inputs(seed, offset)
+                query[:, queries:] = key[:, offset + queries :] = np.nan
+                where = {"q_offset": [offset], "query_seq_lengths": [queries], "segment_ids": ids}
+                verify(query, key, value, THETA, self.implementation, gradients=True, **where)
+
+    def test_gradients_with_nan_in_the_padding(self):
+        arrays, where = ragged(self.dtype, self.head_dim, 2)
+        verify(*arrays, THETA, self.implementation, gradients=True, fused=True, **where)
+
+    def test_a_sliding_window_over_segments_with_a_cap_and_sink_logits(self):
+        where = {"q_offset": [LAST], "segment_ids": runs(1100, 1400), "sink_logits": [6.0, -1.0]}
+        where |= {"local_window_size": 200, "logits_soft_cap": 8.0, "gradients": True}
+        result = verify(*self.inputs(), THETA, self.implementation, **where)
+        np.testing.assert_array_equal(result.density, 1)
+
+    def test_selection_with_every_feature_and_no_bit_of_another_segment(self):
+        config = AnchorConfig(budget=0.05, step=2, summaries=True)
+        where = {"q_offset": [LAST], "segment_ids": runs(77, 1430), "sink_logits": [9.0, -1.0]}
+        where |= {"logits_soft_cap": 12.0, "fused": True}
+        run = functools.partial(verify, config=config, implementation=self.implementation, **where)
+        first, others = run(*self.inputs()), self.inputs(seed=1)
+        self.assertBetween(first.density.min(), 0.2, 0.9)
+        for changed, kept in ((np.r_[:77, 1430:KEYS], np.s_[:160]), (np.r_[77:1430], np.s_[160:])):
+            query, key, value = self.inputs()
+            rows = changed[changed >= LAST] - LAST
+            query[:, rows] = others[0][:, rows]
+            key[:, changed], value[:, changed] = 2 * others[1][:, changed], others[2][:, changed]
+            out = run(query, key, value).out
+            np.testing.assert_array_equal(out[:, kept], first.out[:, kept])
+            self.assertTrue((out[:, rows] != first.out[:, rows]).any())
 
     def test_one_token(self):
         arrays = striped_inputs(2, (1, 1, 1, self.head_dim), 1, self.dtype)

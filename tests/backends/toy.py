@@ -36,13 +36,15 @@ class Toy(Backend):
         if isinstance(task, AttendOnStripes):
             words = task.words
         else:
-            words = self.select(Select(task.query, task.key, task.mask, task.limit), plan)
+            words = self.select(Select(task.query, task.key, *task[3:]), plan)
         results = (
             jax.ShapeDtypeStruct(task.query.shape, task.query.dtype),
             jax.ShapeDtypeStruct(task.query.shape[:3], np.float32),
         )
         kept = bits.unpack(words, task.key.shape[1])
-        return Attended(*_call(on_host, results, task, kept), bits.count(words))
+        return Attended(
+            *_call(on_host, results, AttendOnStripes(*task[:4], words), kept), bits.count(words)
+        )
 
 
 def _call(function, results, *arguments):
@@ -51,4 +53,8 @@ def _call(function, results, *arguments):
 
 def _heads(task, plan):
     where = {"q_offset": task.mask.start, "key_value_seq_lengths": task.mask.stop}
-    return reference.heads(task.query, task.key, plan.step, plan.scoring.scale, **where)
+    where |= {"segment_ids": task.mask.segments, "local_window_size": task.mask.sliding_window}
+    where |= {"scale": plan.scoring.scale, "logits_soft_cap": plan.scoring.cap}
+    if getattr(task, "sink_logits", None) is not None:
+        where["sink_logits"] = task.sink_logits[0]
+    return reference.heads(task.query, task.key, plan.step, **where)

@@ -21,6 +21,7 @@ _PLAIN = {
     "rcp": np.reciprocal,
     "rem": np.fmod,
     "sub": np.subtract,
+    "tanh": np.tanh,
     "xor": np.bitwise_xor,
 }
 _TESTS = {

@@ -23,7 +23,18 @@ def inputs():
 
 class BadInputTest(parameterized.TestCase):
     @parameterized.parameters(
-        ({"query": Q[0]}, r"query must be \[batch"),
+        ({"query": Q[0, 0]}, r"query must be \[batch"),
+        ({"query": Q[0]}, "key and value must have none"),
+        ({"bias": Q}, "takes no bias"),
+        ({"mask": Q}, "documents as segment_ids"),
+        ({"is_causal": False}, "is causal"),
+        ({"segment_ids": [0] * 8}, r"segment_ids must have shape \(2, 8\)"),
+        ({"segment_ids": np.zeros((2, 8))}, "segment_ids must hold integers"),
+        ({"local_window_size": -1}, "local_window_size must be an integer from 0"),
+        ({"local_window_size": (4, -1)}, "local_window_size must be"),
+        ({"local_window_size": 4.0}, "local_window_size must be"),
+        ({"logits_soft_cap": 0}, "logits_soft_cap must be a positive number"),
+        ({"sink_logits": [0, 0]}, r"sink_logits must have shape \(4,\)"),
         ({"query": Q[:, :0]}, "none of them 0"),
         ({"query": Q.tolist()}, "query must be a JAX or NumPy array"),
         ({"query": Q.astype(np.int32)}, "query must be float32, bfloat16 or float16"),
@@ -58,10 +69,17 @@ class BadInputTest(parameterized.TestCase):
         traced = jax.jit(lambda offset: attend(Q[:, :4], KV, KV, q_offset=offset, stripes=stripes))
         self.assertEqual(np.isnan(traced(np.array([4, 3]))).any((1, 2, 3)).tolist(), [False, True])
 
-    def test_grad(self):
-        for transform in (jax.grad, lambda f: jax.jit(jax.grad(f))):
-            with self.assertRaisesRegex(NotImplementedError, "no backward pass"):
-                transform(lambda q: attend(q, KV, KV).sum())(Q)
+    def test_stripes_for_other_segments(self):
+        ids = np.arange(16).reshape(2, 8) // 4
+        stripes = select(Q, KV, segment_ids=ids)
+        for other in (None, ids // 2):
+            with self.assertRaisesRegex(ValueError, "selected for other segments"):
+                attend(Q, KV, KV, stripes=stripes, segment_ids=other)
+
+    def test_second_derivatives(self):
+        slope = jax.grad(lambda q: attend(q, KV, KV).sum())
+        with self.assertRaisesRegex(NotImplementedError, "first derivatives only"):
+            jax.grad(lambda q: slope(q).sum())(Q)
 
 
 class BehaviourTest(parameterized.TestCase):
@@ -108,6 +126,40 @@ class BehaviourTest(parameterized.TestCase):
         for offset in (0, 256):
             out = chunk(query[:, offset : offset + 128], offset, np.full(2, offset + 128))
             chex.assert_trees_all_close(out, attend(*inputs())[:, offset : offset + 128], atol=2e-5)
+
+    def test_no_batch_axis(self):
+        arrays, ids = inputs(), np.arange(700) // 600
+        got = attend(
+            *(x[0] for x in arrays), is_causal=True, segment_ids=ids, query_seq_lengths=650
+        )
+        want = attend(*arrays, segment_ids=[ids, ids], query_seq_lengths=[650, 1])
+        chex.assert_trees_all_close(got, want[0], atol=1e-6)
+
+    def test_a_segment_on_a_group_boundary_gives_what_it_gives_alone(self):
+        arrays, config = inputs(), AnchorConfig(budget=0.1, step=1, summaries=True)
+        ids = np.tile(np.arange(700) >= 128, (2, 1))
+        packed = anchor_attention(*arrays, config=config, segment_ids=ids)
+        alone = anchor_attention(*(x[:, 128:] for x in arrays), config=config)
+        chex.assert_trees_all_close(packed[:, 128:], alone, atol=2e-5)
+
+    def test_density_counts_the_pairs_that_segments_allow(self):
+        query, key, _ = inputs()
+        ids = np.repeat([0, 1, 2], [50, 600, 50])
+        stripes = select(query, key, segment_ids=[ids, ids])
+        row, column = np.indices((700, 700))
+        seen = (column <= row) & (ids[row] == ids[column])
+        exact = (column < 50 + 128) | (column >= row // 128 * 128 - 128)
+        pairs = (seen & (exact | np.asarray(stripes.mask())[:, :, row[:, 0] // 128])).sum((2, 3))
+        np.testing.assert_allclose(stripes.density, pairs / seen.sum(), rtol=1e-6)
+        self.assertLess(stripes.density.max(), 0.95)
+
+    def test_nan_stays_in_its_segment(self):
+        query, key, value = map(np.array, inputs())
+        ids = np.tile(np.repeat([0, 1, 2], [50, 600, 50]), (2, 1))
+        want = np.array(attend(query, key, value, segment_ids=ids))
+        value[0, 10] = key[1, 660, 0, 3] = query[0, 690, 1] = np.nan
+        want[0, 10:50] = want[1, 660:] = want[0, 690, 1] = np.nan
+        np.testing.assert_array_equal(attend(query, key, value, segment_ids=ids), want)
 
     def test_vmap(self):
         query, key, value = inputs()

@@ -8,6 +8,7 @@ from absl.testing import absltest, parameterized
 
 from anchor_jax import KVCache, backends
 from anchor_jax.core.mask import Mask
+from anchor_jax.core.scoring import Scoring
 from anchor_jax.op.decoding import attend_to_cache
 from anchor_jax.op.dense import dense_attention, has_cudnn
 from anchor_jax.testing.synthetic import striped_inputs
@@ -25,7 +26,7 @@ class DenseTest(parameterized.TestCase):
         cache = KVCache(*(np.stack([x * np.nan, x]) for x in (key, value)), stops)
         out, decoded = (
             jax.jit(dense_attention)(query, key, value, mask),
-            jax.jit(attend_to_cache)(query, cache, 1, mask),
+            jax.jit(attend_to_cache)(query, cache, 1, mask, Scoring.usual(query.shape[3])),
         )
         chex.assert_equal_shape([query, out, decoded])
         for b, (offset, stop) in enumerate(zip(offsets, stops, strict=True)):

@@ -25,15 +25,17 @@ def op_on_four(kind):
     arrays = striped_inputs(0, (2, 600, 4, 16), 2, jnp.float32, 1)
 
     def op(query, key, value, lengths):
-        options = {"config": CONFIG, "query_seq_lengths": lengths}
+        ids = jnp.arange(600)[None] > lengths[:, None] // 8
+        options = {"config": CONFIG, "query_seq_lengths": lengths, "segment_ids": ids}
         density = select_stripes(query, key, **options).density
-        return anchor_attention(query, key, value, **options), density
+        out, pull_back = jax.vjp(functools.partial(anchor_attention, **options), query, key, value)
+        return out, density, *pull_back(out)
 
     want = op(*arrays, lengths)
     if kind == "Manual":
         specs = {
             "in_specs": (spec,) * 3 + (jax.P("data"),),
-            "out_specs": (spec, jax.P("data", "model")),
+            "out_specs": (spec, jax.P("data", "model"), *[spec] * 3),
         }
         op = jax.shard_map(op, mesh=mesh, **specs)
     placed = (*jax.device_put(arrays, jax.NamedSharding(mesh, spec)), lengths)
@@ -70,6 +72,16 @@ def other_uses_on_four():
         jax.jit(jax.shard_map(op, mesh=mesh, **by_data))(query, key, value),
         op(*jax.device_put(arrays, jax.devices()[3])),
     )
+
+    def by_heads(*x):  # The one KV head is on every device, so its gradient is a sum over them.
+        specs = {"in_specs": (spec, *[jax.P("data")] * 2), "out_specs": spec}
+        return jax.shard_map(op, mesh=mesh, **specs)(*x)
+
+    slopes = [
+        jax.jit(jax.grad(lambda k, f=f: f(arrays[0], k, k).mean()))(arrays[1][:, :, :1])
+        for f in (op, by_heads)
+    ]
+    np.testing.assert_allclose(*slopes, atol=1e-7)
     abstract = jax.sharding.AbstractMesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)
     shapes = [
         jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(abstract, spec))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import re
 from unittest import mock
 
@@ -19,7 +20,7 @@ from anchor_jax.models.decoder.forward import forward
 from anchor_jax.models.runtime import cache
 from anchor_jax.models.runtime.prefill import prefill_step
 from anchor_jax.models.weights import checkpoint
-from anchor_jax.pallas_kernels.blocks import Operands
+from anchor_jax.pallas_kernels.blocks import Operands, Residuals
 from anchor_jax.pallas_kernels.mosaic.options import Tiling
 from anchor_jax.tuning import make_step, objective
 from anchor_jax.tuning.data import Batch
@@ -75,6 +76,37 @@ def attention_kernels_for(gpu, name, head_dims, forced=None):
                 deviceless.compile_on(device, functools.partial(attend, options=options), operands)
                 count += 1
     return count
+
+
+def featured_kernels_for(gpu, name, head_dims):
+    """Attention, and its gradients if there are kernels for them: plain, and with every feature."""
+    spans, ids, per_list, lows = (
+        Array(x, jnp.int32) for x in ((1, 3), (1024, 131072), (1024,), (1024, 512))
+    )
+    with deviceless.gpus(gpu) as (device,):
+        driver = backends.named(name).configured()
+
+        def run(operands, residuals, sums):
+            cap = None if operands.lows is None else 30.0
+            settings = {"step": 4, "scale": 0.1, "cap": cap, "options": driver.options}
+            found = [driver.kernels.attend_lists(operands, **settings)] if cap else []
+            if name == "mosaic":
+                found += [driver.kernels.query_gradients(operands, residuals, **settings)]
+                found += [driver.kernels.key_gradients(operands, residuals, sums, sums, **settings)]
+            return found
+
+        for head_dim, given in itertools.product(head_dims, (None, lows)):
+            query, key = (Array((1, 131072, n, head_dim), jnp.bfloat16) for n in (32, 8))
+            operands = Operands(query, key, key, spans, ids, per_list, per_list, query, given)
+            residuals = Residuals(query, *[Array(lows.shape, jnp.float32)] * 2)
+            deviceless.compile_on(device, run, operands, residuals, Array(key.shape, jnp.float32))
+
+
+def training_step_for(gpu):
+    query, key = (Array((1, 131072, heads, 128), jnp.bfloat16) for heads in (32, 8))
+    slopes = jax.grad(lambda *x: jnp.square(anchor_attention(*x)).sum(), (0, 1, 2))
+    with deviceless.gpus(gpu) as (device,):
+        return memory_of(deviceless.compile_on(device, slopes, query, key, key))["temporary_bytes"]
 
 
 def llama_8b_for(count, tokens):
@@ -179,14 +211,25 @@ class CompileTest(parameterized.TestCase):
         self.assertEqual(kernels_in(log), {(name, architecture) for name in names})
 
     def test_every_tiling_on_hopper(self):
-        count, log = self.compile(attention_kernels_for, "H100", "mosaic", (64, 128))
+        count, log = self.compile(attention_kernels_for, "H100", "mosaic", (64, 96, 128, 256))
         # The producer and consumers trade registers, which needs all 168 a thread at the launch.
         self.assertEqual(log.count("Used 168 registers"), count)
 
     @parameterized.parameters("A100", "L4", "H100", "B200", "RTX 5090")
     def test_every_tiling_with_mma(self, gpu):
-        count, log = self.compile(attention_kernels_for, gpu, "mosaic_mma", (16, 32, 64, 128))
+        count, log = self.compile(
+            attention_kernels_for, gpu, "mosaic_mma", (16, 32, 64, 96, 128, 256)
+        )
         self.assertEqual(log.count("Compiling entry function 'anchor_attend"), count)
+
+    @parameterized.parameters(("H100", "mosaic"), ("A100", "mosaic_mma"), ("B200", "mosaic_mma"))
+    def test_segments_caps_and_gradients(self, gpu, name):
+        self.compile(featured_kernels_for, gpu, name, (64, 96, 128, 256))
+
+    def test_a_training_step_on_hopper(self):
+        temporaries, log = self.compile(training_step_for, "H100")
+        self.assertLessEqual(temporaries, 6 * GIB)  # One head's T x T, in bfloat16, would be 32.
+        self.assertContainsSubset({("dquery", "sm_90a"), ("dkeys", "sm_90a")}, kernels_in(log))
 
     def test_a_spill_would_be_seen(self):
         with self.assertRaisesRegex(AssertionError, "bytes spill stores"):

@@ -71,6 +71,14 @@ class RaggedTest(parameterized.TestCase):
     def test_default_tiling(self, name, dtype, head_dim, limit):
         self.check(driver(name), dtype, head_dim, LIMITS[limit])
 
+    @parameterized.parameters(itertools.product(("H100", "L4"), (96, 256)))
+    def test_head_sizes_96_and_256_with_segments_and_gradients(self, name, head_dim):
+        arrays, where = suite.ragged("bfloat16", head_dim, 2)
+        where["segment_ids"] = np.tile(suite.runs(70, 1050, length=1100), (2, 1))
+        config = AnchorConfig(budget=0.05, step=2, summaries=name == "L4")
+        result = verify(*arrays, config, driver(name), gradients=name == "H100", **where)
+        self.assertBetween(result.density[0, 0], 0.2, 0.95)
+
     def test_more_probes_than_one_sweep_takes(self):
         self.check(driver("H100"), "bfloat16", 64, AnchorConfig(theta=6.0, step=9, probes=4))
 
@@ -183,6 +191,27 @@ class CostTest(absltest.TestCase):
         rows = sum(-(-(stripes + 256 + reach) // 64) * 64 for reach in (256, 512))
         self.assertEqual(counts["anchor_attend"]["bytes gathered"], (512 + 2 * rows) * 256)
 
+    def test_windows_and_segments_cost_what_they_attend(self):
+        arrays = striped_inputs(0, (1, 1536, 1, 64), 1, jnp.bfloat16)
+        ids = np.arange(1536)[None] // 256
+
+        def flops(**features):
+            device = executor.Gpu("H100")
+            op = functools.partial(
+                anchor_attention, implementation=device.driver("mosaic"), **features
+            )
+            jax.block_until_ready(jax.grad(lambda *x: op(*x).sum(), (0, 1))(*arrays))
+            return {name: x["tensor core flops"] for name, x in device.counts.items()}
+
+        # Of 128 x 128 pairs: each block's own, and the one before it where that is visible.
+        for features, tiles in (({"local_window_size": 128}, 23), ({"segment_ids": ids}, 18)):
+            counted = flops(**features)
+            for name, matmuls in (("attend", 2), ("dquery", 3), ("dkeys", 4)):
+                self.assertBetween(
+                    counted.pop(f"anchor_{name}"), 1, tiles * matmuls * 2 * 128**2 * 64
+                )
+            self.assertEqual(sum(counted.values()), 0)
+
 
 @deviceless.needs_compiler
 class AddressTest(parameterized.TestCase):
@@ -200,9 +229,9 @@ class AddressTest(parameterized.TestCase):
         attend = functools.partial(it.kernels.attend_lists, step=1, scale=128**-0.5)
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands)
         kernel, _ = compile_kernel(
-            name, lambda *x: attend(Operands(*x), options=it.options), *shapes
+            name, lambda *x: attend(Operands(*x), options=it.options), *shapes[:-1]
         )
-        executor.Machine(kernel).launch([*operands, np.zeros(128, np.float32), out])
+        executor.Machine(kernel).launch([*operands[:-1], np.zeros(128, np.float32), out])
 
         listed = x[0, ids[0], 0]
         want = suite.dense_float64(listed[-128:], listed, listed, offset=256)

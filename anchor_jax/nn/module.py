@@ -1,5 +1,6 @@
-"""The op inside Flax modules."""
+"""Self-attention with its projections, its rotation and its cache."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
@@ -19,8 +20,9 @@ from anchor_jax.core.cache import KVCache
 from anchor_jax.core.config import AnchorConfig, with_defaults
 from anchor_jax.core.mask import Mask
 from anchor_jax.core.rope import Rope
+from anchor_jax.core.scoring import Scoring
 from anchor_jax.op import checks
-from anchor_jax.op.attention import anchor_attention, attend, limit_for
+from anchor_jax.op.attention import attend, limit_for
 from anchor_jax.op.decoding import attend_to_cache
 from anchor_jax.op.dense import dense_attention
 
@@ -46,6 +48,8 @@ class AnchorAttention(nnx.Module):
             i + D / 2 as Llama does. None applies none.
         rope_scaling: As in a `config.json`: linear, llama3 or YaRN.
         qk_norm: Normalises each head's query and key by its RMS, before the rotation.
+        local_window_size, logits_soft_cap: As in `anchor_attention`.
+        sink_logits: [num_heads], the first values of a parameter of that name.
         precision: Of the projections. By default float32 stays float32 on a GPU.
     """
 
@@ -62,6 +66,9 @@ class AnchorAttention(nnx.Module):
         rope_theta: float | None = None,
         rope_scaling: Mapping[str, Any] | None = None,
         qk_norm: bool = False,
+        local_window_size: int | tuple[int, int] | None = None,
+        logits_soft_cap: float | None = None,
+        sink_logits: ArrayLike | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         precision: jax.lax.Precision | str | None = jax.lax.Precision.HIGHEST,
@@ -98,6 +105,13 @@ class AnchorAttention(nnx.Module):
         self._scaling = nnx.static(tuple(sorted(dict(rope_scaling or {}).items())))
         self._rope()  # Refuses bad parameters now.
         self.in_features: int | None = in_features
+        self.local_window_size = checks.checked_window(local_window_size)
+        self.logits_soft_cap = checks.checked_positive("logits_soft_cap", logits_soft_cap)
+        self.sink_logits: Any = nnx.data(None)
+        if sink_logits is not None:
+            self.sink_logits = nnx.Param(
+                checks.checked_per_head("sink_logits", sink_logits, num_heads)
+            )
 
         types: Any = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
         linear: Any = functools.partial(
@@ -137,6 +151,9 @@ class AnchorAttention(nnx.Module):
         implementation: Implementation = None,
         rope_theta: float | None = None,
         rope_scaling: Mapping[str, Any] | None = None,
+        local_window_size: int | tuple[int, int] | None = None,
+        logits_soft_cap: float | None = None,
+        sink_logits: ArrayLike | None = None,
     ) -> "AnchorAttention":
         """Around your own modules, such as quantized or adapted projections.
 
@@ -145,9 +162,12 @@ class AnchorAttention(nnx.Module):
         """
         settings: Any = {"config": config, "implementation": implementation, "use_bias": False}
         settings |= {"rope_theta": rope_theta, "rope_scaling": rope_scaling}
+        settings |= {"local_window_size": local_window_size, "logits_soft_cap": logits_soft_cap}
         sizes = (num_kv_heads, 1, num_kv_heads * head_dim)
         layer = nnx.eval_shape(lambda: cls(*sizes, **settings, rngs=nnx.Rngs(0)))
         layer.in_features = None
+        if sink_logits is not None:  # The first call checks their number.
+            layer.sink_logits = nnx.Param(jnp.asarray(sink_logits, jnp.float32))
         parts = {"query": query, "key": key, "value": value, "out": out}
         for name, part in (parts | {"query_norm": query_norm, "key_norm": key_norm}).items():
             is_function = part is not None and jax.tree_util.all_leaves([part])
@@ -161,7 +181,9 @@ class AnchorAttention(nnx.Module):
 
         `dtype` is that of the keys. By default it is the key projection's, or its parameters'.
         """
-        params = jax.tree.leaves(nnx.state(self, nnx.Param))
+        params = jax.tree.leaves(
+            nnx.state(self, nnx.All(nnx.Param, nnx.Not(nnx.PathContains("sink_logits"))))
+        )
         dtype = (
             dtype or getattr(self.key, "dtype", None) or (params[0].dtype if params else "float32")
         )
@@ -180,6 +202,7 @@ class AnchorAttention(nnx.Module):
         cache: KVCache | None = None,
         layer: ArrayLike | None = None,
         decode: bool = False,
+        segment_ids: ArrayLike | None = None,
         head_thetas: ArrayLike | None = None,
         attend_with: Callable[..., jax.Array] | None = None,
     ) -> Any:
@@ -195,9 +218,12 @@ class AnchorAttention(nnx.Module):
             layer: Which of the cache's layers this is, if it has several. Its lengths move on with
                 the last.
             decode: Attends densely over the cache without copying it. For one row, or a few.
+            segment_ids: [..., T], or with a cache [..., capacity]: an id for each key. A row sees
+                only its own run of equal ids. The rotation does not restart, and need not.
             head_thetas: As in `anchor_attention`.
             attend_with: Replaces the attention itself. It is called as `anchor_attention` is, with
-                the rotated query and key, the value, `q_offset` and `key_value_seq_lengths`.
+                the rotated query and key, the value, `q_offset` and `key_value_seq_lengths`; and
+                with `segment_ids` and the module's own settings, if they are not None.
         """
         width = self.in_features or "features"
         if (
@@ -229,12 +255,17 @@ class AnchorAttention(nnx.Module):
             layer, fits = _checked_place(cache, layer, key, start, counts)
             mask = Mask(start, start + counts)
             cache = caches.written(cache, layer, mask, key, value)  # type: ignore[arg-type]
+        ids_shape = (*inputs_q.shape[:-2], x.shape[1] if cache is None else cache.capacity)
+        segments = checks.checked_segments(segment_ids, ids_shape)
+        mask = Mask(mask.start, mask.stop, segments, checks.checked_window(self.local_window_size))
+        logits = None if self.sink_logits is None else self.sink_logits[...]
+        scoring = checks.checked_scoring(query, None, self.logits_soft_cap, logits)
         if decode and cache is not None:
-            out = attend_to_cache(query, cache, layer, mask)  # type: ignore[arg-type]
+            out = attend_to_cache(query, cache, layer, mask, scoring)  # type: ignore[arg-type]
         else:
             if cache is not None and not mask.starts_at_zero:
                 key, value = cache.keys[layer], cache.values[layer]
-            out = self._attend(query, key, value, mask, head_thetas, attend_with)
+            out = self._attend(query, key, value, mask, scoring, head_thetas, attend_with)
         if seq_lengths is not None and (self.config is None or decode):
             out = jnp.where(is_real[..., None, None], out, 0)
 
@@ -276,23 +307,27 @@ class AnchorAttention(nnx.Module):
         key: jax.Array,
         value: jax.Array,
         mask: Mask,
+        scoring: Scoring,
         head_thetas: ArrayLike | None,
         attend_with: Callable[..., jax.Array] | None,
     ) -> jax.Array:
-        mask = Mask(mask.start.clip(0), mask.stop.clip(0, key.shape[1]))
+        segments = None if mask.segments is None else mask.segments[:, : key.shape[1]]
+        start, stop = mask.start.clip(0), mask.stop.clip(0, key.shape[1])
+        mask = dataclasses.replace(mask, start=start, stop=stop, segments=segments)
         if attend_with is not None:
-            out = attend_with(
-                query, key, value, q_offset=mask.start, key_value_seq_lengths=mask.stop
-            )
+            more = {"segment_ids": segments, "local_window_size": mask.sliding_window}
+            more |= {"logits_soft_cap": scoring.cap, "sink_logits": scoring.sink_logits}
+            more = {name: x for name, x in more.items() if x is not None}
+            out = attend_with(query, key, value, q_offset=start, key_value_seq_lengths=stop, **more)
             if out.shape != query.shape:
                 raise ValueError(
                     f"attend_with must return {query.shape}, as query is, got {out.shape}"
                 )
             return out
         if self.config is None:
-            return dense_attention(query, key, value, mask, self.implementation)
+            return dense_attention(query, key, value, mask, self.implementation, scoring)
         config, limit = limit_for(query, self.config, head_thetas)
-        options: Any = {"implementation": self.implementation, "limit": limit}
+        options: Any = {"implementation": self.implementation, "limit": limit, "scoring": scoring}
         return attend(query, key, value, mask, config, **options).out
 
 
@@ -330,70 +365,3 @@ def _checked_place(
         )
     fits = (start >= 0) & (start <= cache.lengths) & (start + counts <= cache.capacity)
     return layer, fits & (layer >= 0) & (layer < len(cache.keys))
-
-
-def make_attention_fn(
-    config: AnchorConfig = AnchorConfig(), implementation: Implementation = None
-) -> Callable[..., jax.Array]:
-    """An always causal `attention_fn` for the stock NNX and Linen attention modules.
-
-        nnx.MultiHeadAttention(8, 512, attention_fn=make_attention_fn(), decode=False, rngs=rngs)
-
-    It is causal whatever `is_causal` says, so pass no mask. A mask, a bias, active dropout, or a
-    request for the attention weights raises.
-    """
-    with_defaults(config)
-    backends.check_name(implementation)
-
-    # Linen passes only the arguments named here, so naming one is what lets it be refused.
-    def attention_fn(
-        query: jax.Array,
-        key: jax.Array,
-        value: jax.Array,
-        bias: jax.Array | None = None,
-        mask: jax.Array | None = None,
-        *,
-        dropout_rate: float = 0.0,
-        deterministic: bool = False,
-        dtype: DTypeLike | None = None,
-        module: Any = None,
-        qk_attn_weights_einsum: Any = None,
-        attn_weights_value_einsum: Any = None,
-        dropout_rng: Any = None,
-        broadcast_dropout: bool = True,
-        precision: Any = None,
-        is_causal: bool = True,
-    ) -> jax.Array:
-        del dropout_rng, broadcast_dropout, precision, is_causal
-        if mask is not None:
-            raise ValueError(
-                "anchor attention is always causal and takes no mask: pass mask=None and "
-                "decode=False. For padding, use anchor_attention's query_seq_lengths."
-            )
-        if bias is not None:
-            raise ValueError("anchor attention takes no bias; use dense attention in this layer")
-        if dropout_rate > 0 and not deterministic:
-            raise ValueError(
-                f"anchor attention has no dropout, got dropout_rate={dropout_rate}; "
-                "pass deterministic=True"
-            )
-        if module is not None:
-            raise ValueError(
-                "anchor attention never builds the attention weights: pass sow_weights=False, "
-                "and look at select_stripes instead"
-            )
-        if qk_attn_weights_einsum is not None or attn_weights_value_einsum is not None:
-            raise ValueError("anchor attention does its own matmuls; pass no custom einsum")
-        if query.shape[-3] != key.shape[-3]:
-            raise ValueError(
-                f"this attention_fn is for self-attention, got {query.shape[-3]} queries and "
-                f"{key.shape[-3]} keys; use anchor_attention with q_offset"
-            )
-        dtype = dtype or jnp.result_type(query, key, value)
-        query, key, value = (x.astype(dtype) for x in (query, key, value))
-        # Flax allows any number of batch axes.
-        flat = [x if x.ndim == 4 else x.reshape(-1, *x.shape[-3:]) for x in (query, key, value)]
-        options: Any = {"config": config, "implementation": implementation}
-        return anchor_attention(flat[0], flat[1], flat[2], **options).reshape(query.shape)
-
-    return attention_fn

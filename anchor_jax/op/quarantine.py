@@ -1,0 +1,35 @@
+"""Keeps one segment's NaN or infinity from another's rows.
+
+Segments share tiles, and a weight of 0 does not cancel a NaN. So the backends get zeros in its
+place, and the rows that can see it are spoilt afterwards.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from anchor_jax.core.tasks import Attend, Attended
+
+
+def cleaned(task: Any) -> Any:
+    if task.mask.segments is None:
+        return task
+    arrays = {name: x for name, x in task._asdict().items() if name in ("query", "key", "value")}
+    return task._replace(**{name: jnp.where(jnp.isfinite(x), x, 0) for name, x in arrays.items()})
+
+
+def spoilt(task: Attend, attended: Attended) -> Attended:
+    """With NaN in the real rows that hold, or can see, what is not finite."""
+    (query, key, value, mask), (out, lse, kept) = task[:4], attended
+    if mask.segments is None:
+        return attended
+    positions = mask.start[:, None] + jnp.arange(query.shape[1])[None]
+    is_finite = (jnp.isfinite(key) & jnp.isfinite(value)).all(-1)
+    latest = lax.cummax(jnp.where(is_finite, -1, jnp.arange(key.shape[1])[None, :, None]), 1)
+    latest = jnp.take_along_axis(latest, positions[..., None], 1, mode="clip")
+    sees = (latest >= mask.firsts(positions)[..., None])[..., None]
+    is_spoilt = sees | ~jnp.isfinite(query).all(-1).reshape(*sees.shape[:3], -1)
+    is_spoilt = is_spoilt.reshape(lse.shape) & mask.is_real(positions)[..., None]
+    out = jnp.where(is_spoilt[..., None], jnp.nan, out)
+    return Attended(out, jnp.where(is_spoilt, jnp.nan, lse), kept)

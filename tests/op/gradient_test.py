@@ -1,0 +1,123 @@
+"""Gradients through the op. The backends' own are in `backends/suite.py`. All is synthetic."""
+
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+from flax import nnx
+
+from anchor_jax import AnchorConfig, anchor_attention, select_stripes
+from anchor_jax.models import Llama
+from anchor_jax.testing import reference
+from anchor_jax.testing.synthetic import striped_inputs
+from tests import support
+
+SPARSE, DENSE = AnchorConfig(theta=4.0, step=1), AnchorConfig(theta=np.inf, step=1)
+ARRAYS = striped_inputs(0, (2, 600, 2, 16), 1, step=1)
+IDS = np.repeat([[0, 1, 0], [3, 3, 3]], [37, 523, 40], 1)
+assert_close = functools.partial(chex.assert_trees_all_close, atol=1e-4, rtol=1e-4)
+
+
+def loss_of(out, lse):
+    return jnp.sin(out).sum() + jnp.cos(lse).sum()
+
+
+def sparse_loss(*arrays):
+    return loss_of(*anchor_attention(*arrays, config=SPARSE, return_residual=True))
+
+
+class GradientTest(parameterized.TestCase):
+    @parameterized.parameters((None, False), (None, True), (0, False), ((200, 7), True))
+    def test_infinite_theta_matches_jax(self, window, is_packed):
+        def loss(function, *arrays):
+            out = function(*arrays, is_causal=True, local_window_size=window)
+            return jnp.sin(out).sum(), out
+
+        ours = functools.partial(
+            anchor_attention, config=DENSE, segment_ids=IDS if is_packed else None
+        )
+        runs = np.cumsum(np.diff(IDS, prepend=0) != 0, 1) * is_packed
+        theirs = functools.partial(
+            jax.nn.dot_product_attention, mask=(runs[:, :, None] == runs[:, None])[:, None]
+        )
+        with jax.default_matmul_precision("highest"):
+            got, want = (
+                jax.grad(loss, (1, 2, 3), has_aux=True)(x, *ARRAYS) for x in (ours, theirs)
+            )
+        assert_close(got, want)
+
+    @parameterized.parameters(None, 6.0)
+    def test_summaries_and_sink_logits_against_differences_of_the_reference(self, cap):
+        config = AnchorConfig(theta=2.0, step=1, summaries=True)
+        features = {"segment_ids": IDS, "logits_soft_cap": cap, "query_seq_lengths": [600, 555]}
+        given = (*ARRAYS, jnp.array([5.0, 8.0]))
+        stripes = select_stripes(*ARRAYS[:2], config=config, sink_logits=given[3], **features)
+        self.assertLess(stripes.density.max(), 0.95)
+
+        def ours(query, key, value, logits):
+            options = {"config": config, "sink_logits": logits, "return_residual": True}
+            return loss_of(*anchor_attention(query, key, value, **options, **features))
+
+        def exact(query, key, value, logits):
+            total, kept = 0, np.asarray(stripes.mask())
+            for b, n, kv, head in reference.heads(query, key, 1, sink_logits=logits, **features):
+                out, lse = head.attend(value[b, :, kv], kept[b, n], summaries=True)
+                total += np.sin(out).sum() + np.cos(lse).sum()
+            return total
+
+        random = np.random.default_rng(0)
+        for i, slope in enumerate(jax.grad(ours, range(4))(*given)):
+            way = random.normal(size=slope.shape)
+            up, down = (
+                exact(
+                    *(
+                        np.float64(x) + size * way if j == i else np.float64(x)
+                        for j, x in enumerate(given)
+                    )
+                )
+                for size in (1e-5, -1e-5)
+            )
+            error = (up - down) / 2e-5 - (np.float64(slope) * way).sum()
+            self.assertLess(abs(error), 1e-4 * np.linalg.norm(slope), i)
+
+    def test_jit_vmap_scan_remat_and_given_stripes(self):
+        slopes = functools.partial(jax.grad, argnums=(0, 1, 2))
+        want, stripes = slopes(sparse_loss)(*ARRAYS), select_stripes(*ARRAYS[:2], config=SPARSE)
+        ways = {
+            "vmap": lambda *x: jax.vmap(sparse_loss)(*x).sum(),
+            "scan": lambda *x: jax.lax.scan(lambda s, y: (s + sparse_loss(*y), None), 0.0, x)[0],
+            "remat": jax.checkpoint(sparse_loss),
+            "stripes": lambda *x: loss_of(
+                *anchor_attention(*x, stripes=stripes, return_residual=True)
+            ),
+        }
+        for name, loss in ways.items():
+            with self.subTest(name):
+                assert_close(jax.jit(slopes(loss))(*ARRAYS), want)
+        with jax.enable_x64():
+            assert_close(jax.vmap(slopes(sparse_loss))(*ARRAYS), want)
+
+    def test_memory_grows_with_the_length_and_not_its_square(self):
+        def temporaries(length):
+            x = jax.ShapeDtypeStruct((1, length, 2, 64), jnp.float32)
+            slopes = jax.grad(
+                lambda *x: anchor_attention(*x, implementation="xla").sum(), (0, 1, 2)
+            )
+            return jax.jit(slopes).lower(x, x, x).compile().memory_analysis().temp_size_in_bytes
+
+        self.assertLess(temporaries(131072), 17 * temporaries(8192))
+
+    def test_nnx_grad_on_llama(self):
+        tokens = support.random_tokens(1, 520)
+        model = Llama.from_pretrained(support.tiny_folder(), "float32")
+        slopes = nnx.grad(lambda model: jax.nn.log_softmax(model(tokens))[..., 7].mean())
+        got, want = (jax.tree.leaves(slopes(model.with_attention(x))) for x in (DENSE, None))
+        chex.assert_trees_all_close(got, want, atol=1e-5)
+        self.assertGreater(min(np.abs(x).max() for x in got), 0)
+
+
+if __name__ == "__main__":
+    absltest.main()
