@@ -59,9 +59,9 @@ class Calibration:
         if len(data) > _MOST_BYTES:
             raise ValueError(f"{path} is over 1 MiB, the limit for a calibration")
         try:
-            stored = json.loads(data)
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{path} is not a calibration: it is not JSON ({error})") from error
+            stored = files.parse_json(data, "it")
+        except ValueError as error:
+            raise ValueError(f"{path} is not a calibration: {error}") from error
         if not isinstance(stored, dict) or stored.get("format") != _FORMAT:
             raise ValueError(f"{path} is not a calibration; anchor-jax calibrate makes one")
         if (version := stored.get("version")) != _VERSION:

@@ -2,29 +2,44 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from anchor_jax.core.rope import ORIGINAL, Rope
+from anchor_jax.models import spellings
 from anchor_jax.models.families import FAMILIES
-from anchor_jax.models.families.family import LayerSpec, Table
+from anchor_jax.models.families.family import Family, LayerSpec, Table
 
 # Features that are not implemented. Each must be absent, null, false or zero.
 _UNSUPPORTED = {
-    "num_local_experts": "a mixture of experts",
-    "num_experts": "a mixture of experts",
-    "n_routed_experts": "a mixture of experts",
+    "n_routed_experts": "this mixture of experts",
+    "use_bidirectional_attention": "attention that is not causal",
+    "attention_chunk_size": "chunked attention",
+    "per_layer_config": "a config for each layer",
+    "clip_qkv": "clipping",
     "quantization_config": "a checkpoint that another library quantized",
     "attn_logit_softcapping": "soft-capping",
     "final_logit_softcapping": "soft-capping",
     "rope_interleaved": "interleaved RoPE",
     "dual_chunk_attention_config": "dual chunk attention",
 }
+# Entries that only some families have, with the most that each may be.
+FAMILY_ENTRIES = {
+    **dict.fromkeys(("query_pre_attn_scalar", "rope_local_base_freq"), 1e12),
+    **dict.fromkeys(("sliding_window_pattern", "no_rope_layer_interval"), 2**30),
+    **dict.fromkeys(("num_experts", "num_experts_per_tok", "decoder_sparse_step"), 4096),
+    "moe_intermediate_size": 2**30,
+    **dict.fromkeys(("norm_topk_prob", "mlp_only_layers", "no_rope_layers"), None),
+}
+ACTIVATIONS = ("silu", "swish", "gelu_pytorch_tanh")
+_MOST_LAYERS, _MOST_SIZE = 1024, 2**30
 # What may be overridden even if the file does not have it.
 _OPTIONAL = (
     *("max_position_embeddings", "rope_theta", "rope_scaling", "rope_parameters", "head_dim"),
     *("sliding_window", "use_sliding_window", "tie_word_embeddings", "rms_norm_eps"),
     *("attention_bias", "mlp_bias", "num_key_value_heads", "eos_token_id"),
+    *("max_window_layers", "layer_types", ORIGINAL),
 )
 _SIZES = (
     "vocab_size",
@@ -48,8 +63,8 @@ class LlamaConfig:
             num_attention_heads=4,
         )
 
-    The context, the window and Qwen3's head size default to the `model_type`'s, and the KV heads to
-    the query heads. Once filled in they stay, also through `dataclasses.replace`. For a whole file,
+    What is left out defaults to the `model_type`'s, and otherwise the KV heads to the query heads.
+    Once filled in they stay, also through `dataclasses.replace`. For a whole file,
     with its many entries that change no result, use `from_dict`. The fields, `stop_tokens`,
     `from_dict` and `to_dict` are public.
     """
@@ -63,20 +78,34 @@ class LlamaConfig:
     num_key_value_heads: int = _FAMILY
     head_dim: int = _FAMILY
     max_position_embeddings: int = _FAMILY
-    hidden_act: str = "silu"
-    rms_norm_eps: float = 1e-6
-    tie_word_embeddings: bool = False
+    hidden_act: str = _FAMILY
+    rms_norm_eps: float = _FAMILY
+    tie_word_embeddings: bool = _FAMILY
     attention_bias: bool = False
     mlp_bias: bool = False
     # Either spelling ends up in the first two.
     rope_theta: float = _FAMILY
     rope_scaling: Mapping[str, Any] | None = dataclasses.field(default=None, hash=False)
     rope_parameters: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
-    # A window is only accepted where it is never reached, so these change no result.
-    sliding_window: int | None = dataclasses.field(default=_FAMILY, compare=False)
-    use_sliding_window: bool = dataclasses.field(default=False, compare=False, repr=False)
-    max_window_layers: int | None = dataclasses.field(default=_FAMILY, compare=False, repr=False)
-    layer_types: Sequence[str] | None = dataclasses.field(default=None, compare=False, repr=False)
+    original_max_position_embeddings: int | None = _FAMILY  # Takes the place of the scaling's.
+    sliding_window: int | None = _FAMILY
+    use_sliding_window: bool = False
+    max_window_layers: int | None = _FAMILY
+    layer_types: Sequence[str] | None = None
+    # Of Gemma 3; the first also of OLMo 3.
+    rope_local_base_freq: float | None = _FAMILY
+    query_pre_attn_scalar: float | None = _FAMILY
+    sliding_window_pattern: int | None = _FAMILY
+    # Of SmolLM3.
+    no_rope_layers: Sequence[int] | None = _FAMILY
+    no_rope_layer_interval: int | None = _FAMILY
+    # Of Qwen3 MoE.
+    num_experts: int | None = _FAMILY
+    num_experts_per_tok: int | None = _FAMILY
+    moe_intermediate_size: int | None = _FAMILY
+    norm_topk_prob: bool | None = _FAMILY
+    decoder_sparse_step: int | None = _FAMILY
+    mlp_only_layers: Sequence[int] | None = _FAMILY
     eos_token_id: int | Sequence[int] | None = None
     # Only to be saved again.
     bos_token_id: Any = dataclasses.field(default=None, compare=False)
@@ -85,22 +114,25 @@ class LlamaConfig:
     def __post_init__(self) -> None:
         if not isinstance(self.model_type, str) or self.model_type not in FAMILIES:
             raise ValueError(f"model_type {self.model_type!r} is not one of {[*FAMILIES]}")
-        if self.hidden_act not in ("silu", "swish"):
-            raise ValueError(f"hidden_act {self.hidden_act!r} is not supported, only 'silu'")
         if self.rope_scaling and self.rope_parameters:
             raise ValueError("give rope_scaling or rope_parameters, not both")
-        for name in ("tie_word_embeddings", "attention_bias", "mlp_bias", "use_sliding_window"):
+        self._set(**spellings.flat(vars(self)))
+        has_context = self.max_position_embeddings is not _FAMILY
+        defaults = self.family.defaults
+        self._set(**{name: defaults.get(name) for name, x in vars(self).items() if x is _FAMILY})
+        self._set(hidden_act=self.hidden_act or "silu")
+        if self.hidden_act not in ACTIVATIONS:
+            raise ValueError(f"hidden_act {self.hidden_act!r} is not one of {ACTIVATIONS}")
+        flags = ("tie_word_embeddings", "attention_bias", "mlp_bias", "use_sliding_window")
+        for name in (*flags, "norm_topk_prob"):
             if not isinstance(getattr(self, name), int | None):
                 raise ValueError(f"{name} must be true or false, got {getattr(self, name)!r}")
-        has_context = self.max_position_embeddings is not _FAMILY
-        defaults = FAMILIES[self.model_type].defaults
-        self._set(**{name: defaults.get(name) for name, x in vars(self).items() if x is _FAMILY})
         self._settle_sizes()
+        self._settle_family_entries()
         self._settle_rope(has_context)
         self._set(
-            rms_norm_eps=float(self.rms_norm_eps or 1e-6),
+            rms_norm_eps=float(1e-6 if self.rms_norm_eps is None else self.rms_norm_eps),
             tie_word_embeddings=bool(self.tie_word_embeddings),
-            layer_types=tuple(self.layer_types or ()) or None,
             eos_token_id=token_ids(self.eos_token_id),
         )
         self._check_layers()
@@ -112,18 +144,25 @@ class LlamaConfig:
         """From the content of a `config.json`, with some entries replaced."""
         if not isinstance(file, Mapping):
             raise TypeError(f"from_dict takes the content of a config.json, got {file!r}")
-        overrides = overrides or {}
-        if unknown := [name for name in overrides if name not in (*file, *_OPTIONAL)]:
+        file, overrides = spellings.text_model(file), overrides or {}
+        family = FAMILIES.get(str({**file, **overrides}.get("model_type")))
+        own = family.entries if family else ()
+        if unknown := [name for name in overrides if name not in (*file, *_OPTIONAL, *own)]:
             raise ValueError(f"config_overrides has {unknown}, which config.json does not")
+        file, overrides = spellings.flat(file), spellings.flat(overrides)
         given = {**file, **overrides}
         for name, feature in _UNSUPPORTED.items():
             if given.get(name):
                 raise ValueError(f"config.json sets {name}, and {feature} is not supported")
+        if given.get("is_causal") not in (None, True):
+            raise ValueError("config.json sets is_causal to false, and this attention is causal")
         names = {field.name for field in dataclasses.fields(cls)} - {"rope_theta", "rope_scaling"}
-        entries: Any = dict.fromkeys(("model_type", *_SIZES))
+        entries: Any = {x: family and family.defaults.get(x) for x in ("model_type", *_SIZES)}
         entries |= {name: x for name, x in given.items() if name in names}
         try:
-            config = cls(**entries | {"rope_parameters": _rope_parameters(file, overrides)})
+            config = cls(
+                **entries | {"rope_parameters": spellings.rope_parameters(file, overrides)}
+            )
             if "max_position_embeddings" in overrides:
                 return config
             context = max(config.max_position_embeddings, config.rope.reach)
@@ -133,13 +172,18 @@ class LlamaConfig:
 
     def to_dict(self) -> dict[str, Any]:
         """The content of a `config.json` that transformers reads as the same model."""
-        family = FAMILIES[self.model_type]
+        family = self.family
         if unread := [name for name in family.unread if getattr(self, name)]:
             raise ValueError(f"transformers' {family.architecture} would ignore {unread[0]}")
         entries = {x.name: getattr(self, x.name) for x in dataclasses.fields(self) if x.repr}
         entries["eos_token_id"] = [*self.stop_tokens] or None
-        if self.rope.reach > (self.sliding_window or 0):  # A load extends the context that far.
-            entries["sliding_window"] = None
+        if self.rope_local_base_freq is not None:
+            theta, scaling = entries.pop("rope_theta"), entries.pop("rope_scaling")
+            plain = {"rope_type": "default", "rope_theta": entries.pop("rope_local_base_freq")}
+            full = plain | {"rope_theta": theta} | dict(scaling or {})
+            entries["rope_parameters"] = {"full_attention": full, "sliding_attention": plain}
+        if self.query_pre_attn_scalar is not None:
+            entries["hidden_activation"] = entries.pop("hidden_act")
         # To transformers, a null is not the same as an absence.
         always = ("bos_token_id", "eos_token_id", "sliding_window")
         entries = {name: x for name, x in entries.items() if x is not None or name in always}
@@ -155,13 +199,33 @@ class LlamaConfig:
         return Rope.from_parameters(given, self.head_dim)
 
     @property
+    def family(self) -> Family:
+        return FAMILIES[self.model_type]
+
+    @functools.cached_property
+    def layers(self) -> tuple[LayerSpec, ...]:
+        """A window that the context never reaches is none, so that layer is sparse."""
+        specs = (self.family.layer(self, number) for number in range(self.num_hidden_layers))
+        return tuple(
+            x
+            if (x.sliding_window or math.inf) < self.max_position_embeddings
+            else dataclasses.replace(x, sliding_window=None)
+            for x in specs
+        )
+
+    @property
     def layer(self) -> LayerSpec:
-        """Of every layer: they are scanned, so they must be alike."""
-        return dataclasses.replace(FAMILIES[self.model_type].layer(self, 0), sliding_window=None)
+        """What all layers share."""
+        return _shared(self.layers[0])
+
+    @property
+    def global_layers(self) -> list[int]:
+        """Those that can be sparse."""
+        return [number for number, x in enumerate(self.layers) if x.sliding_window is None]
 
     @property
     def weights(self) -> Table:
-        return FAMILIES[self.model_type].weights(self)
+        return self.family.weights(self)
 
     def _set(self, **values: Any) -> None:
         for name, value in values.items():
@@ -170,11 +234,10 @@ class LlamaConfig:
     def _settle_sizes(self) -> None:
         def check(*names: str) -> None:
             for name in names:
-                value = getattr(self, name)
-                if not isinstance(value, int) or isinstance(value, bool) or value < 1:
-                    raise ValueError(f"{name} must be a positive integer, got {value!r}")
+                _check_size(name, getattr(self, name), _MOST_SIZE)
 
         check(*_SIZES, "max_position_embeddings")
+        _check_size("num_hidden_layers", self.num_hidden_layers, _MOST_LAYERS)
         heads = self.num_attention_heads
         usual = {"num_key_value_heads": heads, "head_dim": self.hidden_size // heads}
         self._set(**{name: x for name, x in usual.items() if getattr(self, name) is None})
@@ -188,12 +251,47 @@ class LlamaConfig:
             value = getattr(self, name)
             if not isinstance(value, int | float | None) or (value or 0) < 0:
                 raise ValueError(f"{name} must be a number, and not negative, got {value!r}")
+        if self.sliding_window is not None and self.sliding_window % 1:
+            raise ValueError(f"sliding_window must be a whole number, got {self.sliding_window}")
+
+    def _settle_family_entries(self) -> None:
+        for name, most in FAMILY_ENTRIES.items():
+            value = getattr(self, name)
+            if name not in self.family.entries:
+                if value:
+                    raise ValueError(f"{name} is not supported for model_type {self.model_type!r}")
+                self._set(**{name: None})
+            elif most is not None and not (value is None and name not in self.family.defaults):
+                _check_size(name, value, most)
+        for name in ("layer_types", "no_rope_layers", "mlp_only_layers"):
+            listed = getattr(self, name) or ()
+            least = self.num_hidden_layers if listed and name != "mlp_only_layers" else 0
+            is_flat = isinstance(listed, list | tuple) and all(
+                isinstance(x, str | int) for x in listed
+            )
+            if not is_flat or len(listed) < least:
+                raise ValueError(f"{name} must be a list with an entry a layer, got {listed!r}")
+            self._set(**{name: tuple(listed) or None})
 
     def _settle_rope(self, has_context: bool) -> None:
-        given = {name: x for name, x in _rope_parameters(vars(self)).items() if x is not None}
-        legacy_kind, theta = given.pop("type", "default"), given.pop("rope_theta", 10000.0)
-        if given.setdefault("rope_type", legacy_kind) in ("llama3", "yarn"):
-            given.setdefault(ORIGINAL, self.max_position_embeddings)
+        given = {
+            name: x for name, x in spellings.rope_parameters(vars(self)).items() if x is not None
+        }
+        theta = given.pop("rope_theta", self.family.defaults.get("rope_theta", 10000.0))
+        kind = given.setdefault("rope_type", given.pop("type", "default"))
+        if self.model_type == "phi3" and kind in ("su", "yarn"):  # Its earlier names.
+            kind = given["rope_type"] = "longrope"
+        if given.get("partial_rotary_factor") == 1:
+            del given["partial_rotary_factor"]
+        if "partial_rotary_factor" in given and self.model_type != "phi3":
+            raise ValueError(f"partial_rotary_factor is not supported for {self.model_type!r}")
+        if kind in ("llama3", "yarn", "longrope"):
+            original = self.original_max_position_embeddings
+            given[ORIGINAL] = original or given.get(ORIGINAL, self.max_position_embeddings)
+            if kind != "llama3" and isinstance(given[ORIGINAL], int) and given[ORIGINAL] > 0:
+                given.setdefault("factor", self.max_position_embeddings / given[ORIGINAL])
+        if "rope_local_base_freq" in self.family.entries and self.rope_local_base_freq is None:
+            self._set(rope_local_base_freq=theta)
         is_plain = given == {"rope_type": "default"}
         self._set(rope_theta=theta, rope_scaling=None if is_plain else given, rope_parameters=None)
         reach = self.rope.reach
@@ -204,18 +302,20 @@ class LlamaConfig:
         kinds = self.layer_types or ()
         if others := set(kinds) - {"full_attention", "sliding_attention"}:
             raise ValueError(f"layer_types {sorted(others)} are not supported")
-        for number in range(min(len(kinds) or self.num_hidden_layers, self.num_hidden_layers)):
-            spec = FAMILIES[self.model_type].layer(self, number)
-            if (
-                window := spec.sliding_window
-            ) is not None and window < self.max_position_embeddings:
-                raise ValueError(
-                    f"an active sliding_window of {window} is not supported. For prompts within "
-                    f"it, override max_position_embeddings to {window}. For a new model with "
-                    "none, pass sliding_window=None."
-                )
-            if dataclasses.replace(spec, sliding_window=None) != self.layer:
+        for number, spec in enumerate(self.layers):
+            if _shared(spec) != self.layer:
                 raise ValueError(f"layer {number} is {spec}, unlike layer 0; that is not supported")
+
+
+def _shared(spec: LayerSpec) -> LayerSpec:
+    return dataclasses.replace(spec, sliding_window=None, rope="usual")
+
+
+def _check_size(name: str, value: Any, most: float) -> None:
+    """Only an integer will do, if `most` is one."""
+    kind = "integer" if isinstance(most, int) else "number"
+    if not isinstance(value, int | type(most)) or isinstance(value, bool) or not 0 < value <= most:  # type: ignore[operator]
+        raise ValueError(f"{name} must be a positive {kind}, at most {most:,}, got {value!r}")
 
 
 def token_ids(value: Any) -> tuple[int, ...]:
@@ -223,20 +323,3 @@ def token_ids(value: Any) -> tuple[int, ...]:
     if not all(isinstance(x, int) for x in ids):
         raise ValueError(f"eos_token_id must be a token id or a list of them, got {value!r}")
     return tuple(ids)
-
-
-def _rope_parameters(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Merges both spellings. A later layer replaces the whole scaling, and any base it gives."""
-    merged: dict[str, Any] = {}
-    for layer in layers:
-        kept = {name: merged.get(name) for name in ("rope_theta", "partial_rotary_factor")}
-        top_level = {name: layer[name] for name in kept if layer.get(name) is not None}
-        if "rope_scaling" in layer or "rope_parameters" in layer:
-            new, old = layer.get("rope_parameters") or {}, layer.get("rope_scaling") or {}
-            if not (isinstance(new, Mapping) and isinstance(old, Mapping)):
-                raise ValueError("rope_scaling and rope_parameters must be JSON objects or null")
-            base = {name: new[name] for name in kept if name in new}
-            merged = kept | top_level | base | dict(old or new)
-        else:
-            merged |= top_level
-    return merged

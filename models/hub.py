@@ -1,7 +1,6 @@
 """Finds a checkpoint's files, in a folder or on the Hugging Face hub."""
 
 import dataclasses
-import json
 import os
 import re
 import warnings
@@ -11,6 +10,10 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors
 
+from anchor_jax.system import files
+
+_MAIN_FILES = ("config.json", "tokenizer.json")
+
 
 @dataclasses.dataclass(frozen=True)
 class Source:
@@ -18,35 +21,40 @@ class Source:
 
     name: str
     folder: Path | None
+    revision: str | None = None
+    _absent: set[str] = dataclasses.field(default_factory=set, compare=False)
 
     @classmethod
-    def of(cls, name_or_folder: str | os.PathLike[str]) -> "Source":
+    def of(cls, name_or_folder: str | os.PathLike[str], revision: str | None = None) -> "Source":
         name, path = os.fspath(name_or_folder), Path(name_or_folder).expanduser()
         if name and path.is_dir():
+            if revision is not None:
+                raise ValueError(f"revision is for a name on the hub, and {name!r} is a folder")
             return cls(name, path)
         if path.is_file():
             raise NotADirectoryError(f"model {name!r} is a file; give the folder with config.json")
         if not (isinstance(name_or_folder, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)):
             raise FileNotFoundError(f"model {name!r} is neither a folder nor a hub name")
-        return cls(name, None)
+        return cls(name, None, revision)
 
     def find(self, file: str) -> Path | None:
         """The file's local path, or None if the checkpoint has no such file."""
         if self.folder is not None:
             return self.folder / file if (self.folder / file).is_file() else None
         try:
-            return Path(huggingface_hub.hf_hub_download(self.name, file))
+            return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self.revision))
         except errors.RemoteEntryNotFoundError:
+            self._absent.add(file)
             return None
         except Exception as error:  # The hub's client has many kinds, from several libraries.
-            is_offline = isinstance(error, errors.LocalEntryNotFoundError)
-            if (
-                is_offline
-                and file != "config.json"
-                and isinstance(self._cached("config.json"), str)
-            ):
+            has_answered = isinstance(error.__cause__, errors.HfHubHTTPError)
+            is_offline = isinstance(error, errors.LocalEntryNotFoundError) and not has_answered
+            is_cached = any(isinstance(self._cached(x), str) for x in _MAIN_FILES)
+            if self._is_known_absent(file):
+                return None
+            if is_offline and is_cached and file not in _MAIN_FILES[:1]:
                 # Most checkpoints have these two, and without them the answers change.
-                if file.endswith("_config.json") and self._cached(file) is None:
+                if file.endswith("_config.json"):
                     warnings.warn(
                         f"{self.name}'s {file} is neither cached nor in reach", stacklevel=2
                     )
@@ -54,8 +62,8 @@ class Source:
             reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
             raise OSError(
                 f"model {self.name!r} is not a folder, and its {file} could not be fetched from "
-                "the Hugging Face hub. Check the name and the network, and run `hf auth login` "
-                f"for a gated model. The hub's client said: {reason}"
+                "the Hugging Face hub. Check the name, any revision and the network, and run "
+                f"`hf auth login` for a gated model. The hub's client said: {reason}"
             ) from error
 
     def require(self, file: str) -> Path:
@@ -67,14 +75,18 @@ class Source:
 
     def json(self, file: str, *, required: bool = True) -> dict[str, Any]:
         path = self.require(file) if required else self.find(file)
-        try:
-            content = {} if path is None else json.loads(path.read_bytes())
-        except ValueError as error:
-            raise ValueError(f"{path} is not valid JSON: {error}") from error
+        content = {} if path is None else files.parse_json(files.read_bytes(path), path)
         if not isinstance(content, dict):
             raise ValueError(f"{path} must hold a JSON object, got {type(content).__name__}")
         return content
 
+    def may_have(self, file: str) -> bool:
+        """Whether a file that `find` did not find may exist, with the hub out of reach."""
+        return self.folder is None and not self._is_known_absent(file) and file not in self._absent
+
+    def _is_known_absent(self, file: str) -> bool:
+        return not isinstance(self._cached(file), str | None)
+
     def _cached(self, file: str) -> Any:
         """Its path; None if that is unknown; anything else if the hub has said there is none."""
-        return huggingface_hub.try_to_load_from_cache(self.name, file)
+        return huggingface_hub.try_to_load_from_cache(self.name, file, revision=self.revision)

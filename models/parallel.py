@@ -27,12 +27,13 @@ def ways(mesh: Mesh | None) -> int:
     return 1 if mesh is None or (axis := axis_of(mesh)) is None else mesh.shape[axis]
 
 
-def spec_of(split: str | None, kind: str, axis: str | None) -> jax.P:
+def spec_of(split: str | None, kind: str, axis: str | None, of_experts: bool = False) -> jax.P:
     """For a projection's `weight`, `bias`, `lora_a` or `lora_b`, stacked over the layers."""
+    stack = (None,) * (1 + of_experts)
     if split == "outputs" and kind != "lora_a":
-        return jax.P(None, axis)
+        return jax.P(*stack, axis)
     if split == "inputs" and kind not in ("bias", "lora_b"):
-        return jax.P(None, None, axis)
+        return jax.P(*stack, None, axis)
     return jax.P()
 
 
@@ -59,4 +60,4 @@ def on_shards(
 
 def cache_specs(axis: str | None) -> KVCache:
     by_head = jax.P(None, None, None, axis)
-    return KVCache(by_head, by_head, jax.P())  # type: ignore[arg-type]
+    return KVCache(by_head, by_head, jax.P(), jax.P())  # type: ignore[arg-type]

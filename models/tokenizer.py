@@ -1,41 +1,72 @@
-"""Text to tokens and back, such that a user's text can never become a control token."""
+"""Text to tokens and back, such that a user's text can never become a control token.
+
+transformers reads the tokenizer's files and renders its chat template. It is given them as a plain
+`tokenizer.json`, since its classes for each family rebuild, and change, what that file says.
+"""
 
 import datetime
+import functools
 import json
+import logging
 import os
 import re
 import secrets
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import Any
 
-import jinja2
-import jinja2.sandbox
 import tokenizers
-import tokenizers.decoders
 
 from anchor_jax.models.hub import Source
+from anchor_jax.system import files
+
+TEMPLATE = "chat_template.jinja"
+FILES = (
+    *("tokenizer.json", "tokenizer_config.json", TEMPLATE),
+    *("special_tokens_map.json", "added_tokens.json"),
+)
+_RESERVED = ("messages", "conversation", "chat_template", "tokenize", "continue_final_message")
+
+type Messages = Iterable[Mapping[str, Any]]
 
 
 class Tokenizer:
-    """A checkpoint's `tokenizer.json` and chat template. Make one with `from_pretrained`.
+    """A checkpoint's tokenizer and chat template. Make one with `from_pretrained`.
 
     tokenizer = Tokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     prompt = tokenizer.encode_chat([{"role": "user", "content": "Hello"}])
     """
 
     def __init__(self, definition: str, template: str | None, named: Mapping[str, str]) -> None:
-        self._template, self._named = template, dict(named)
-        self._decoder = tokenizers.Tokenizer.from_str(definition)
+        backend = tokenizers.Tokenizer.from_str(definition)
+        self._adopt(_library()(tokenizer_object=backend, chat_template=template, **named))
+
+    @classmethod
+    def from_pretrained(
+        cls, name_or_folder: str | os.PathLike[str], *, revision: str | None = None
+    ) -> "Tokenizer":
+        """`revision` is a branch, tag or commit on the hub."""
+        source, tokenizer = Source.of(name_or_folder, revision), cls.__new__(cls)
+        tokenizer._adopt(_loaded(source))
+        if not tokenizer._library.chat_template and source.may_have(TEMPLATE):
+            tokenizer._unreachable = source.name
+        return tokenizer
+
+    def _adopt(self, library: Any) -> None:
+        self._library, self._decoder, self._unreachable = library, library.backend_tokenizer, ""
+        self._decoder.no_truncation()
+        self._decoder.no_padding()
         # The encoder never matches a control token's own spelling. It matches a secret alias, which
         # only the template's text is given. Some families leave their markup unflagged.
+        added, named = self._decoder.get_added_tokens_decoder(), library.all_special_tokens
+        self._special = {n for n, token in added.items() if token.special or token.content in named}
         controls = {
             number: token
-            for number, token in self._decoder.get_added_tokens_decoder().items()
-            if token.special or re.fullmatch(r"<.+>|\[.+\]", token.content)
+            for number, token in added.items()
+            if number in self._special or re.fullmatch(r"<.+>|\[.+\]", token.content)
         }
-        self._encoder = tokenizers.Tokenizer.from_str(definition)
-        self._encoder.no_truncation()
-        self._encoder.no_padding()
+        self._encoder = tokenizers.Tokenizer.from_str(self._decoder.to_str())
         self._encoder.add_special_tokens([_like(t, t.content, True) for t in controls.values()])
         self._encoder.encode_special_tokens = True
         self._secret = secrets.token_hex(8)
@@ -44,103 +75,225 @@ class Tokenizer:
         self._real_ids = {
             self._encoder.token_to_id(self._aliases[t.content]): n for n, t in controls.items()
         }
-        longest_first = sorted(self._aliases, key=len, reverse=True)
-        self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._control = _any_of(self._aliases)
+        self._flagged = _any_of(added[number].content for number in self._special)
 
-    @classmethod
-    def from_pretrained(cls, name_or_folder: str | os.PathLike[str]) -> "Tokenizer":
-        source = Source.of(name_or_folder)
-        path = source.require("tokenizer.json")
-        settings = source.json("tokenizer_config.json", required=False)
-        template = settings.get("chat_template")
-        if isinstance(template, list):
-            template = next((t["template"] for t in template if t["name"] == "default"), None)
-        if file := source.find("chat_template.jinja"):
-            template = file.read_text("utf-8")
-        named = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name, token in settings.items()
-            if name.endswith("_token") and isinstance(token, str | dict)
-        }
-        try:
-            return cls(path.read_text("utf-8-sig"), template, named)
-        except Exception as error:  # The library raises nothing narrower.
-            raise ValueError(f"{path} is not a valid tokenizer: {error}") from error
+    def encode(self, text: str, *, special_tokens: bool = True, trusted: bool = False) -> list[int]:
+        """Plain text.
 
-    def encode(self, text: str, *, special_tokens: bool = True) -> list[int]:
-        """Plain text. `special_tokens` adds those that the checkpoint puts around a sequence."""
+        Args:
+            special_tokens: Adds those that the checkpoint puts around a sequence.
+            trusted: The text has its own chat format, so its control tokens are read as such.
+        """
         if not isinstance(text, str):
             raise TypeError(f"text must be a str, got {type(text).__name__}")
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise ValueError(f"text is not valid Unicode at character {error.start}") from error
-        return self._encoder.encode(text, add_special_tokens=special_tokens).ids
+        if not trusted:
+            return self._encoder.encode(text, add_special_tokens=special_tokens).ids
+        has_start = bool(self._library.bos_token) and text.startswith(self._library.bos_token)
+        return self._decoder.encode(text, add_special_tokens=special_tokens and not has_start).ids
 
-    def encode_chat(self, messages: Iterable[Mapping[str, str]]) -> list[int]:
-        """Messages with a `role` and a `content`, up to where the assistant's answer starts."""
-        return self._encode_chat(messages, datetime.datetime.now())
+    def encode_chat(self, messages: Messages, /, **variables: Any) -> list[int]:
+        """Messages with a `role` and a `content`, up to where the assistant's answer starts.
 
-    def _encode_chat(
-        self, messages: Iterable[Mapping[str, str]], now: datetime.datetime
-    ) -> list[int]:
-        if self._template is None:
-            raise ValueError("this checkpoint has no chat template; use encode")
-        messages = list(messages)
-        hidden: list[str] = []
+        `variables` go to the template, such as `enable_thinking=False` or `tools=[...]`.
+        """
+        return encode_chat(self, messages, variables)
 
-        def hide(match: re.Match[str]) -> str:
-            hidden.append(match[0])
-            return f"({self._secret}:{len(hidden) - 1})"
-
-        for message in messages:
-            fields = message if isinstance(message, Mapping) else {}
-            if {"role", "content"} - fields.keys() or {*map(type, fields.values())} != {str}:
-                raise TypeError("each message must map 'role' and 'content' to strings")
-        safe = [{name: self._control.sub(hide, x) for name, x in m.items()} for m in messages]
-        text = _render(
-            self._template, now, messages=safe, add_generation_prompt=True, **self._named
-        )
-        text = self._control.sub(lambda match: self._aliases[match[0]], text)
-        text = re.sub(rf"\({self._secret}:(\d+)\)", lambda match: hidden[int(match[1])], text)
-        return [
-            self._real_ids.get(token, token) for token in self.encode(text, special_tokens=False)
-        ]
-
-    def encode_prompt(self, text: str, *, raw: bool = False) -> list[int]:
+    def encode_prompt(self, text: str, *, raw: bool = False, **variables: Any) -> list[int]:
         """One message from the user; or plain text, if `raw` or if there is no chat template."""
-        if raw or self._template is None:
-            return self.encode(text)
-        return self.encode_chat([{"role": "user", "content": text}])
+        return encode_prompt(self, text, raw, variables)
 
     def decode(self, tokens: Iterable[int]) -> str:
         """The text, less special tokens."""
-        return self._decoder.decode([int(token) for token in tokens])
+        return self._decoder.decode([int(x) for x in tokens if int(x) not in self._special])
 
     def spell(self, token: int) -> str:
         """One token's text, even if it is special."""
         return self._decoder.decode([token], skip_special_tokens=False)
 
     def decode_stream(self, tokens: Iterable[int]) -> Iterator[str]:
-        """The text in pieces, each as soon as its characters are whole."""
-        decoder = tokenizers.decoders.DecodeStream(skip_special_tokens=True)
-        for token in tokens:
-            if piece := decoder.step(self._decoder, int(token)):
-                yield piece
+        """The text in pieces that add up to what `decode` gives, each as soon as it is certain."""
+        pieces = Pieces(self)
+        yield from filter(None, map(pieces.add, tokens))
+        if last := pieces.rest():
+            yield last
 
 
-def encode_chat_on(
-    tokenizer: Tokenizer, messages: Iterable[Mapping[str, str]], day: datetime.datetime
+class Pieces:
+    """Decodes a token at a time. A piece is decoded after the one before, which it may lean on."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._given = tokenizer, 0
+        self._tokens: list[int] = []
+
+    def add(self, token: int) -> str:
+        spelling = self._tokenizer._decoder.id_to_token(int(token))
+        if spelling is None or int(token) in self._tokenizer._special:
+            return ""
+        self._tokens.append(token)
+        piece = self.rest()
+        # A run of fallback bytes is decoded as one, and a later byte can spoil all of it.
+        if not piece or piece.endswith("\ufffd") or re.fullmatch("<0x..>", spelling):
+            return ""
+        self._tokens = self._tokens[self._given :]
+        self._given = len(self._tokens)
+        return piece
+
+    def rest(self) -> str:
+        """What is held back."""
+        decode = self._tokenizer.decode
+        return decode(self._tokens)[len(decode(self._tokens[: self._given])) :]
+
+
+def has_template(tokenizer: Tokenizer) -> bool:
+    if tokenizer._unreachable:
+        raise OSError(
+            f"{tokenizer._unreachable}'s {TEMPLATE} is neither cached nor in reach, so its chat "
+            "format is unknown. Connect to the hub once, or ask for raw text."
+        )
+    return bool(tokenizer._library.chat_template)
+
+
+def encode_prompt(
+    tokenizer: Tokenizer, text: str, raw: bool, variables: Mapping[str, Any], answer: str = ""
 ) -> list[int]:
-    """`encode_chat`, with `day` for a template that prints the date."""
-    return tokenizer._encode_chat(messages, day)
+    """With the start of the `answer`, which is tokenized as joined to it."""
+    if not raw and has_template(tokenizer):
+        return encode_chat(tokenizer, [{"role": "user", "content": text}], variables, answer)
+    if variables:
+        raise ValueError(f"no chat template is used, so nothing reads {sorted(variables)}")
+    return tokenizer.encode(text + answer)
+
+
+def encode_chat(
+    tokenizer: Tokenizer, messages: Messages, variables: Mapping[str, Any], answer: str = ""
+) -> list[int]:
+    hidden: list[str] = []
+
+    def hide(match: re.Match[str]) -> str:
+        hidden.append(match[0])
+        return f"({tokenizer._secret}:{len(hidden) - 1})"
+
+    def safe(x: Any, pattern: re.Pattern[str]) -> Any:
+        if isinstance(x, Mapping):
+            return {safe(name, pattern): safe(y, pattern) for name, y in x.items()}
+        if isinstance(x, list | tuple):
+            return [safe(y, pattern) for y in x]
+        return pattern.sub(hide, x) if isinstance(x, str) else x
+
+    # An earlier answer's markup, such as `</think>`, is the model's own, and templates look for it.
+    safe_messages = [
+        safe(x, tokenizer._flagged if x["role"] == "assistant" else tokenizer._control)
+        for x in checked(messages)
+    ]
+    given = {
+        name: x if name.endswith("_token") else safe(x, tokenizer._control)
+        for name, x in variables.items()
+    }
+    text = render(tokenizer, safe_messages, given)
+    text = tokenizer._control.sub(lambda match: tokenizer._aliases[match[0]], text)
+    text = re.sub(rf"\({tokenizer._secret}:(\d+)\)", lambda match: hidden[int(match[1])], text)
+    tokens = tokenizer.encode(text + answer, special_tokens=False)
+    return [tokenizer._real_ids.get(token, token) for token in tokens]
+
+
+def render(tokenizer: Tokenizer, messages: Messages, variables: Mapping[str, Any]) -> str:
+    """The template's text, in which nothing tells a message's control tokens from its own."""
+    if not has_template(tokenizer):
+        raise ValueError("this checkpoint has no chat template; use encode")
+    if reserved := [name for name in variables if name in _RESERVED]:
+        raise ValueError(f"{reserved[0]!r} cannot be a variable of the chat template")
+    options = {"add_generation_prompt": True, **variables, "tokenize": False}
+    try:
+        return tokenizer._library.apply_chat_template(list(messages), **options)
+    except Exception as error:  # It comes with the checkpoint, and runs in Jinja's sandbox.
+        raise ValueError(f"the checkpoint's chat template failed: {error}") from error
+
+
+def on_day(day: datetime.datetime) -> dict[str, Any]:
+    """The variable that fixes the date for a template that prints it."""
+    return {"strftime_now": day.strftime}
+
+
+def first_tokens(tokenizer: Tokenizer, text: str, count: int, **options: bool) -> list[int]:
+    """The first `count` of `encode(text)`. Only as much of the text is tokenized as it takes."""
+    size, margin = 8 * count + 4096, 256  # A cut changes the tokens just before it.
+    while len(tokens := tokenizer.encode(text[:size], **options)) < count + margin and size < len(
+        text
+    ):
+        size *= 2
+    return tokens[:count]
+
+
+def check_fits(tokenizer: Tokenizer, text: str, context: int) -> None:
+    """Refuses a text that is far too long, without tokenizing it all."""
+    if len(text) > 16 * context and len(first_tokens(tokenizer, text, context + 1)) > context:
+        raise ValueError(
+            f"a text of {len(text):,} characters has more tokens than the model's context of "
+            f"{context:,}; use less of it, or override max_position_embeddings"
+        )
 
 
 def end_of_turn(tokenizer: Tokenizer) -> int:
-    token = tokenizer._decoder.token_to_id(tokenizer._named.get("eos_token", ""))
-    if token is None:
+    if (token := tokenizer._library.eos_token_id) is None:
         raise ValueError("this checkpoint's tokenizer_config.json has no eos_token")
     return token
+
+
+def ends_of_turn(source: Source) -> list[int]:
+    """The tokenizer's `eos_token`, if there is one. Most name its id, which spares loading them."""
+    if source.find("tokenizer.json") is None:
+        return []
+    settings = source.json("tokenizer_config.json", required=False)
+    if isinstance(listed := settings.get("added_tokens_decoder"), dict):
+        for number, token in listed.items():
+            if isinstance(token, dict) and token.get("content") == settings.get("eos_token", ()):
+                return [int(number)]
+    token = _loaded(source).eos_token_id
+    return [] if token is None else [token]
+
+
+def _loaded(source: Source) -> Any:
+    definition = source.require(FILES[0])
+    with tempfile.TemporaryDirectory() as folder:
+        for name in FILES:
+            if path := source.find(name):
+                is_checked = name.endswith(".json") and path != definition
+                text = json.dumps(source.json(name)) if is_checked else files.read_text(path)
+                Path(folder, name).write_text(text, "utf-8")
+        try:
+            return _library().from_pretrained(folder)
+        except Exception as error:  # The libraries raise nothing narrower.
+            raise ValueError(f"{definition} is not a valid tokenizer: {error}") from error
+
+
+@functools.cache
+def _library() -> Any:
+    """Imported on first use, and without its advice that PyTorch is missing."""
+    logger = logging.getLogger("transformers")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        from transformers import PreTrainedTokenizerFast
+    finally:
+        logger.disabled = was_disabled
+    return PreTrainedTokenizerFast
+
+
+def checked(messages: Messages) -> list[Mapping[str, Any]]:
+    listed = list(messages)
+    for message in listed:
+        fields = message if isinstance(message, Mapping) else {}
+        if not all(isinstance(fields.get(name), str) for name in ("role", "content")):
+            raise TypeError("each message must map 'role' and 'content' to strings")
+    return listed
+
+
+def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
 
 
 def _like(token: Any, content: str, special: bool = False) -> tokenizers.AddedToken:
@@ -151,21 +304,3 @@ def _like(token: Any, content: str, special: bool = False) -> tokenizers.AddedTo
         normalized=token.normalized,
         special=special,
     )
-
-
-def _render(template: str, now: datetime.datetime, **variables: Any) -> str:
-    """A template comes with the checkpoint, so it is not trusted."""
-
-    def refuse(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
-
-    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    sandbox.filters["tojson"] = lambda x, **options: json.dumps(x, ensure_ascii=False, **options)
-    sandbox.globals["raise_exception"] = refuse
-    sandbox.globals["strftime_now"] = lambda form: now.strftime(form)
-    try:
-        return sandbox.from_string(template).render(tools=None, documents=None, **variables)
-    except Exception as error:
-        raise ValueError(f"the checkpoint's chat template failed: {error}") from error

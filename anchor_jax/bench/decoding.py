@@ -10,9 +10,11 @@ import numpy as np
 from anchor_jax.bench import measure
 from anchor_jax.core.cache import KVCache
 from anchor_jax.models import Llama
+from anchor_jax.models.decoder import long_rope
 from anchor_jax.models.runtime import cache as caches
 from anchor_jax.models.runtime import prompts
-from anchor_jax.models.runtime.generation import Sampling, decode_step
+from anchor_jax.models.runtime.generation import decode_step
+from anchor_jax.models.runtime.sampling import Sampling
 from anchor_jax.system import progress
 
 CONTEXTS = (1024, 8192)
@@ -29,14 +31,22 @@ def run(
     dense, before = model.with_attention(None), context - _STEPS
     shape = caches.shape_for(model.config, 1, context)
     stores = [jax.random.normal(jax.random.key(seed), shape, model.dtype) for seed in range(2)]
-    greedy = Sampling(jax.random.key(0), np.float32(0), np.float32(1))
+    greedy, seen = Sampling.checked(), np.zeros((1, model.config.vocab_size), bool)
+    switch = model.config.rope.switch
 
     def ours() -> float:
-        cache = KVCache(stores[0], stores[1], jnp.array([before], jnp.int32))
+        cache = KVCache(
+            stores[0],
+            stores[1],
+            jnp.array([before], jnp.int32),
+            switch and long_rope.empty(1, switch),
+        )
         token, clock = np.zeros(1, np.int32), progress.Stopwatch()
         for step in range(_STEPS):
-            latest, cache = decode_step(dense, token, np.ones(1, np.int32), cache, greedy, step)
-            token = np.asarray(latest)  # As `stream` does.
+            latest, cache = decode_step(
+                dense, token, np.ones(1, np.int32), cache, greedy, step, seen
+            )
+            token = np.asarray(latest[0])  # As `stream` does.
         stores[:] = cache.keys, cache.values
         return clock.seconds
 

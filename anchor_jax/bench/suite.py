@@ -47,6 +47,7 @@ def run(folder: Path, backend: str, seconds: float) -> list[dict[str, Any]]:
     for case in op.CPU_CASES if is_cpu else op.GPU_CASES:
         steps.run(f"{case.tokens} tokens at density {case.density}", 200, *bench, *_flags(case))
     if not is_cpu:
+        steps.run("forward and backward", 200, *bench, *_flags(op.GPU_CASES[0]), "--backward")
         whole = [f"--model={model.RANDOM_8B}", "--tokens=131072", "--density=0.11", "--repeats=3"]
         steps.run("the whole 8B model", seconds, *bench, *whole)
     return steps.done

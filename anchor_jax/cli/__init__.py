@@ -10,17 +10,31 @@ from collections.abc import Sequence
 import jax
 
 import anchor_jax
-from anchor_jax.cli import bench, calibrate, evaluate, generate, prefill, selftest, tune
-from anchor_jax.system import progress
+from anchor_jax.cli import (
+    bench,
+    calibrate,
+    chat,
+    evaluate,
+    export,
+    generate,
+    harness,
+    prefill,
+    selftest,
+    tune,
+)
+from anchor_jax.system import progress, terminal
 from anchor_jax.system.paths import cache_dir
 from anchor_jax.testing.verify import MismatchError
 
 _COMMANDS = {
     "prefill": prefill,
     "generate": generate,
+    "chat": chat,
     "eval": evaluate,
+    "lm-eval": harness,
     "calibrate": calibrate,
     "tune": tune,
+    "export": export,
     "bench": bench,
     "selftest": selftest,
 }
@@ -42,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     _keep_compilations()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), terminal.plain_output():
             warnings.showwarning = lambda message, *_, **__: progress.note(f"Warning: {message}")
             return _COMMANDS[args.command].run(args) or 0
     except KeyboardInterrupt:
@@ -55,12 +69,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
     except (ValueError, FloatingPointError, ModuleNotFoundError, MismatchError) as error:
         message = str(error)
+    except MemoryError:
+        message = "out of memory; use fewer tokens or a smaller file"
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         less = "a smaller --batch-size" if args.command == "tune" else "fewer tokens"
         message = f"out of memory; use {less} or a 16-bit --dtype ({error})"
-    print(f"anchor-jax: error: {message}", file=sys.stderr)
+    progress.note(f"anchor-jax: error: {message}")
     return 1
 
 

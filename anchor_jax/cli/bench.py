@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from anchor_jax import backends
-from anchor_jax.bench import decoding, op, report, suite
+from anchor_jax.bench import decoding, op, questions, report, suite
 from anchor_jax.bench import model as model_bench
 from anchor_jax.cli import options
 from anchor_jax.core.config import AnchorConfig, with_defaults
@@ -59,6 +59,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--backward", action="store_true", help="time the op's forward and backward pass together"
     )
+    parser.add_argument(
+        "--questions",
+        action="store_true",
+        help="time the first token of two questions about a text",
+    )
     # How the suite steers its steps.
     parser.add_argument("--kernel-options", type=options.json_object, help=argparse.SUPPRESS)
     parser.add_argument("--attention-only", action="store_true", help=argparse.SUPPRESS)
@@ -72,6 +77,8 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--density must be at most 1, got {args.density}")
     if args.density is not None and args.theta is not None:
         raise ValueError("give --density or --theta, not both: --density sets theta")
+    if args.questions:
+        return _questions(args)
     if args.calibration and (
         args.density or args.decode or args.sweep or args.suite or not args.model
     ):
@@ -151,6 +158,33 @@ def _decode(args: argparse.Namespace) -> int:
     else:
         print(f"{args.model}, {options.precision(model)}, {hardware.describe()}")
         options.print_table(report.decoding_table(rows))
+    return 0
+
+
+def _questions(args: argparse.Namespace) -> int:
+    _refuse(args, "--questions", *_SHAPE[1:], "density", "suite", "sweep", "plot")
+    _refuse(args, "--questions", "decode", "backward", "torch_python")
+    args.model = args.model or options.DEFAULT_MODEL
+    config, tokenizer = options.inspect_model(args)
+    tokens = texts.first_tokens(
+        texts.read(None), tokenizer, config, args.tokens or questions.DOCUMENT_TOKENS
+    )
+    model = options.load_model(args)
+    row = questions.run(model, tokenizer, tokens.tolist(), args.repeats)
+    about = {"model": args.model, "dtype": model.dtype.name, "hardware": hardware.describe()}
+    if args.json:
+        options.print_json(about | {"results": [row]})
+    else:
+        first, second = row["first_seconds"], row["second_seconds"]
+        print(f"{args.model}, {options.precision(model)}, {hardware.describe()}")
+        options.print_table(
+            [
+                ["first token, after a document of", f"{len(tokens):,} tokens"],
+                ["first question", f"{first:.2f} s"],
+                ["second question", f"{second:.2f} s"],
+                ["second over first", f"{second / first:.1%}"],
+            ]
+        )
     return 0
 
 
@@ -243,9 +277,12 @@ def _configured(args: argparse.Namespace, name: str, head_dim: int, keys: int) -
 
 
 def _check_transformers(args: argparse.Namespace) -> None:
-    if args.torch_python and (args.bits or args.config_overrides or jax.default_backend() != "cpu"):
+    if args.torch_python and (
+        args.bits or args.config_overrides or args.revision or jax.default_backend() != "cpu"
+    ):
         raise ValueError(
-            "--torch-python times transformers on a CPU, and without --bits or --config-overrides"
+            "--torch-python times transformers on a CPU, and without --bits, --revision or "
+            "--config-overrides"
         )
 
 

@@ -40,6 +40,7 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError(f"--out would overwrite the text, {args.file}")
     text = texts.read(args.file)
     config, tokenizer = options.inspect_model(args)
+    calibration.check_model(config)
     tokens, held_out, source = texts.two_parts(text, tokenizer, config, args.tokens)
     calibration.check_request(len(tokens), options.config(args).step, args.density, args.max_kl)
     model = options.load_model(args)

@@ -43,14 +43,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"lengths, with the generated tokens ({jobs.DEFAULT_TOKENS})",
     )
-    parser.add_argument("--cases", type=count, metavar="N", help="for each task, or of --data")
+    parser.add_argument(
+        "--cases",
+        type=options.positive(int, 10_000),
+        metavar="N",
+        help="for each task, or of --data",
+    )
     parser.add_argument(
         "--max-new-tokens", type=count, default=64, metavar="N", help="for --data (%(default)s)"
     )
     parser.add_argument(
         "--metric", choices=cases.METRICS, help="for --data (all for RULER, f1 for LongBench)"
     )
-    parser.add_argument("--raw", action="store_true", help="do not use the chat template")
+    options.add_template(parser)
+    parser.add_argument(
+        "--trust-data",
+        action="store_true",
+        help="the records of --data hold the chat format themselves, as RULER's files do",
+    )
     parser.add_argument("--plots", type=Path, metavar="DIR", help="also draw the results")
     parser.add_argument("--fresh", action="store_true", help="reuse nothing from earlier runs")
     options.add_json(parser)
@@ -61,6 +71,8 @@ def run(args: argparse.Namespace) -> None:
     clock = progress.Stopwatch()
     if args.data is not None and (args.file or args.tokens):
         raise ValueError("--file and --tokens do not go with --data, whose records are the prompts")
+    if args.trust_data and (args.data is None or args.template_variables):
+        raise ValueError("--trust-data goes with --data, and with no --template-variables")
     if args.plots and (args.data or args.max_kl):
         raise ValueError("--plots has nothing to draw for --data or --max-kl")
     if args.plots:

@@ -16,15 +16,20 @@ from anchor_jax.models.decoder.llama import checked_dtype, read_config
 from anchor_jax.models.hub import Source
 from anchor_jax.models.weights.quantized import BITS
 from anchor_jax.op.checks import DTYPES
-from anchor_jax.system import progress
+from anchor_jax.system import files, progress
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MOST_COUNT = 2**24
 
 
-def positive[T: (int, float)](kind: Callable[[str], T]) -> Callable[[str], T]:
+def positive[T: (int, float)](
+    kind: Callable[[str], T], most: int = MOST_COUNT
+) -> Callable[[str], T]:
     def number(text: str) -> T:
         if not 0 < (value := kind(text)) < float("inf"):
             raise argparse.ArgumentTypeError(f"must be above 0, got {text}")
+        if kind is int and value > most:
+            raise argparse.ArgumentTypeError(f"must be at most {most:,}, got {text:.40}")
         return value
 
     number.__name__ = "integer" if kind is int else "number"
@@ -33,6 +38,16 @@ def positive[T: (int, float)](kind: Callable[[str], T]) -> Callable[[str], T]:
 
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
+
+
+def add_template(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--raw", action="store_true", help="do not use the chat template")
+    parser.add_argument(
+        "--template-variables",
+        type=json_object,
+        metavar="JSON",
+        help='for the chat template, such as {"enable_thinking": false}',
+    )
 
 
 def add_model(
@@ -45,6 +60,7 @@ def add_model(
     model.add_argument(
         "--model", default=default, metavar="NAME", help="hub name or folder (%(default)s)"
     )
+    model.add_argument("--revision", metavar="COMMIT", help="or a branch or tag, on the hub")
     model.add_argument("--dtype", choices=DTYPES, help="float32 on a CPU, bfloat16 on a GPU")
     model.add_argument(
         "--bits", type=int, choices=BITS, help=f"quantize the layers' matrices ({usual_bits})"
@@ -122,14 +138,18 @@ def _given(args: argparse.Namespace) -> dict[str, Any]:
     return {name: x for name in names if (x := getattr(args, name, None)) is not None}
 
 
+def source(args: argparse.Namespace) -> Source:
+    return Source.of(args.model, args.revision)
+
+
 def inspect_model(args: argparse.Namespace) -> tuple[LlamaConfig, Tokenizer]:
     """Checks the flags and reads the small files, so that a mistake costs no download."""
     chosen = setting(args)
     with progress.stage(f"Reading {args.model}"):
-        shape = read_config(Source.of(args.model), args.config_overrides)
+        shape = read_config(source(args), args.config_overrides)
         check_shape(chosen, shape)
         backend(args, shape.head_dim)
-        return shape, Tokenizer.from_pretrained(args.model)
+        return shape, Tokenizer.from_pretrained(args.model, revision=args.revision)
 
 
 def load_model(args: argparse.Namespace, name: str | Path | None = None) -> Llama:
@@ -141,6 +161,7 @@ def load_model(args: argparse.Namespace, name: str | Path | None = None) -> Llam
             args.implementation,
             args.config_overrides,
             bits=args.bits,
+            revision=None if name else args.revision,
         )
 
 
@@ -167,9 +188,9 @@ def print_table(rows: list[list[str]]) -> None:
 
 def json_object(text: str) -> dict[str, Any]:
     try:
-        value = json.loads(text)
-    except ValueError:
-        value = None
+        value = files.parse_json(text, "must be a JSON object, and this")
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
     if not isinstance(value, dict):
-        raise argparse.ArgumentTypeError(f"must be a JSON object, got {text}")
+        raise argparse.ArgumentTypeError(f"must be a JSON object, got {text:.80}")
     return value

@@ -14,10 +14,10 @@ from typing import Any
 from anchor_jax.cli import options
 from anchor_jax.models.calibration import Calibration, warn_if_longer
 from anchor_jax.models.decoder.llama import checked_dtype
-from anchor_jax.models.hub import Source
 from anchor_jax.models.weights import tuned
 from anchor_jax.system import progress
 from anchor_jax.tuning import data
+from anchor_jax.tuning.parts import MOST_RANK
 from anchor_jax.tuning.run import Run
 from anchor_jax.tuning.settings import FULL, LORA
 
@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="select stripes anew in a pair's second pass: more noise, less memory",
     )
     for group, name, kind, meaning in (
-        (what, "rank", count, "of the adapters"),
+        (what, "rank", options.positive(int, MOST_RANK), "of the adapters"),
         (tuning, "steps", count, "in all"),
         (tuning, "batch_size", count, "examples in a step"),
         (tuning, "lr", size, "the first learning rate, which falls to zero"),
@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> None:
     given = {name: x for name in vars(LORA) if (x := getattr(args, name)) is not None}
     settings = dataclasses.replace(FULL if args.full else LORA, **given)
     config, tokenizer = options.inspect_model(args)
-    source = Source.of(args.model)
+    source = options.source(args)
     args.bits = args.bits or tuned.stored_bits(source) or 4
     train = data.read(args.train, tokenizer, config, args.chat)
     held_out = [] if args.eval is None else data.read(args.eval, tokenizer, config, args.chat)

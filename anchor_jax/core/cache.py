@@ -1,10 +1,16 @@
 """The keys and values of the tokens seen so far."""
 
 import dataclasses
+import os
+from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
 
+from anchor_jax.core import cache_file
 from anchor_jax.core.mask import Mask
 
 
@@ -25,6 +31,7 @@ class KVCache:
     keys: jax.Array
     values: jax.Array
     lengths: jax.Array
+    _history: Any = None  # What a LongRoPE model needs to compute it again. Arrays of [B, ...].
 
     @property
     def capacity(self) -> int:
@@ -35,6 +42,57 @@ class KVCache:
         check_alive(self)
         return jax.tree.map(jnp.copy, self)
 
+    def truncate(self, lengths: ArrayLike) -> "KVCache":
+        """The first `lengths` tokens, a scalar or [B]. It shares this cache's memory."""
+        check_alive(self)
+        wanted: Any = lengths if isinstance(lengths, jax.core.Tracer) else np.asarray(lengths)
+        if not np.issubdtype(wanted.dtype, np.integer) or wanted.shape not in (
+            (),
+            self.lengths.shape,
+        ):
+            raise ValueError(
+                f"lengths must be an integer, or one for each sequence, got {lengths!r}"
+            )
+        if not any(isinstance(x, jax.core.Tracer) for x in (wanted, self.lengths)):
+            held = np.asarray(self.lengths)
+            if ((wanted < 0) | (wanted > held)).any():
+                raise ValueError(
+                    f"lengths must be from 0 to the cache's, {held.tolist()}, got {wanted.tolist()}"
+                )
+        return dataclasses.replace(self, lengths=jnp.clip(wanted.astype(np.int32), 0, self.lengths))
+
+    def save(self, path: str | os.PathLike[str], model: Any) -> None:
+        """One safetensors file, which only the `model` that filled this cache can load."""
+        check_alive(self)
+        cache_file.write(Path(path).expanduser(), arrays_of(self), model)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], model: Any) -> "KVCache":
+        """Refuses a file from other weights, or from a `Llama` with another config or attention."""
+        return from_arrays(cache_file.read(Path(path).expanduser(), model), model)
+
+
+def arrays_of(cache: KVCache) -> dict[str, np.ndarray]:
+    """For a file, with zeros past each sequence's length: what was cut off is not saved."""
+    if not cache.keys.is_fully_addressable:
+        raise ValueError("a cache that is split over several hosts cannot be saved from one")
+    lengths = np.asarray(cache.lengths)
+    is_held = np.arange(max(lengths.max(), 1)) < lengths[:, None]
+    arrays = {"lengths": lengths}
+    for name in ("keys", "values"):
+        held = np.asarray(getattr(cache, name))[:, :, : is_held.shape[1]]
+        arrays[name] = np.where(is_held[..., None, None], held, np.zeros((), held.dtype))
+    if cache._history is not None:
+        tokens, arrays["is_long"] = jax.device_get(cache._history)
+        arrays["first_tokens"] = tokens * (np.arange(tokens.shape[1]) < lengths[:, None])
+    return arrays
+
+
+def from_arrays(arrays: dict[str, np.ndarray], model: Any) -> KVCache:
+    history = (arrays["first_tokens"], arrays["is_long"]) if "is_long" in arrays else None
+    cache = KVCache(arrays["keys"], arrays["values"], arrays["lengths"], history)  # type: ignore[arg-type]
+    return getattr(model, "_placed", jax.device_put)(cache)
+
 
 def written(
     cache: KVCache, layer: jax.Array | int, mask: Mask, key: jax.Array, value: jax.Array
@@ -43,10 +101,11 @@ def written(
     positions = mask.start[:, None] + jnp.arange(key.shape[1])
     slots = jnp.where(positions < mask.stop[:, None], positions, cache.capacity)
     where = (layer, jnp.arange(len(key))[:, None], slots)
-    return KVCache(
-        cache.keys.at[where].set(key, mode="drop"),
-        cache.values.at[where].set(value, mode="drop"),
-        jnp.where(layer == len(cache.keys) - 1, mask.stop, cache.lengths),
+    return dataclasses.replace(
+        cache,
+        keys=cache.keys.at[where].set(key, mode="drop"),
+        values=cache.values.at[where].set(value, mode="drop"),
+        lengths=jnp.where(layer == len(cache.keys) - 1, mask.stop, cache.lengths),
     )
 
 
@@ -55,6 +114,7 @@ def check_alive(cache: KVCache) -> None:
         raise TypeError(f"cache must come from prefill or init_cache, got {type(cache).__name__}")
     if not isinstance(cache.keys, jax.core.Tracer) and cache.keys.is_deleted():
         raise ValueError(
-            "this cache was consumed by an earlier call. Use the cache which that call returned, "
-            "or pass cache.copy() to use one twice."
+            "this cache was consumed by an earlier call. Go on from the one that prefill returned, "
+            "or from the .cache of stream or of generate(details=True); or pass cache.copy() to "
+            "use one twice."
         )

@@ -21,7 +21,11 @@ _PARAMETERS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
         ("factor", ORIGINAL),
         ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
     ),
+    "longrope": (("short_factor", "long_factor", ORIGINAL), ("factor", "attention_factor")),
 }
+# To transformers, the first two say nothing, and a 0 in any of the rest is the same as its absence.
+_UNREAD = ("finetuned", "attn_factor")
+_UNSET_BY_ZERO = ("mscale", "mscale_all_dim", "beta_fast", "beta_slow")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,30 +33,45 @@ class Rope:
     radians: tuple[float, ...]  # A position, for each pair of dimensions.
     amplitude: float  # YaRN scales queries and keys as it rotates them.
     reach: int  # The context that YaRN's own parameters promise; otherwise 0.
+    # LongRoPE turns every position of a sequence by these, once it is longer than `switch`.
+    long_radians: tuple[float, ...] = ()
+    switch: int | None = None
 
     @classmethod
     def from_parameters(cls, given: Mapping[str, Any], head_dim: int) -> "Rope":
         """From `rope_parameters`, or `rope_scaling` with `rope_theta` added."""
-        rest = {name: value for name, value in given.items() if value is not None}
+        rest = {
+            name: value
+            for name, value in given.items()
+            if not (value is None or name in _UNREAD or (name in _UNSET_BY_ZERO and value == 0))
+        }
         legacy_kind = rest.pop("type", "default")
         kind = rest.pop("rope_type", legacy_kind)
         if not isinstance(kind, str) or kind not in _PARAMETERS:
             raise ValueError(f"RoPE type {kind!r} is not supported; use one of {[*_PARAMETERS]}")
-        if rest.pop("partial_rotary_factor", 1) != 1:
-            raise ValueError("partial_rotary_factor is not supported: every dimension must rotate")
-        rest.pop("finetuned", None)  # A note, in some YaRN checkpoints.
         needed, optional = _PARAMETERS[kind]
         for name, value in rest.items():
-            if name not in (*needed, *optional, "rope_theta", ORIGINAL):
+            if name not in (*needed, *optional, "rope_theta", "partial_rotary_factor", ORIGINAL):
                 raise ValueError(f"RoPE parameter {name!r} is not supported with type {kind!r}")
-            if name != "truncate" and not (isinstance(value, int | float) and value > 0):
+            is_list = name in ("short_factor", "long_factor")
+            numbers = value if is_list and isinstance(value, list | tuple) else [value]
+            if name != "truncate" and not all(
+                isinstance(x, int | float) and 0 < x < math.inf for x in numbers
+            ):
                 raise ValueError(f"RoPE parameter {name} must be a positive number, got {value!r}")
+        share = rest.get("partial_rotary_factor", 1)
+        if share > 1 or (head_dim := int(head_dim * share)) % 2 or not head_dim:
+            raise ValueError(
+                f"partial_rotary_factor must leave an even part of a head, got {share}"
+            )
         if missing := [name for name in needed if name not in rest]:
             raise ValueError(f"RoPE type {kind!r} needs {', '.join(missing)}")
 
         base, factor = rest.get("rope_theta", 10000.0), rest.get("factor", 1.0)
         original = rest.get(ORIGINAL, 0)
         radians = rotary.frequencies(head_dim, base)
+        if kind == "longrope":
+            return cls._long(rest, radians)
         # Each type slows some share of each frequency by `factor`.
         slowed: np.ndarray | float = 1.0
         amplitude, reach = 1.0, 0
@@ -65,8 +84,26 @@ class Rope:
             amplitude, reach = _yarn_amplitude(rest), int(factor * original)
         return cls(tuple((radians * (1 - slowed + slowed / factor)).tolist()), amplitude, reach)
 
-    def tables(self, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+    @classmethod
+    def _long(cls, given: Mapping[str, Any], radians: np.ndarray) -> "Rope":
+        for name in ("short_factor", "long_factor"):
+            if np.shape(given[name]) != radians.shape:
+                raise ValueError(f"RoPE parameter {name} must list {len(radians)} numbers")
+        short, long = (
+            tuple((radians / given[x]).tolist()) for x in ("short_factor", "long_factor")
+        )
+        if not {"factor", "attention_factor"} & given.keys():
+            raise ValueError(f"RoPE type 'longrope' needs factor: the context over {ORIGINAL}")
+        growth = math.log(max(given.get("factor", 1), 1), max(given[ORIGINAL], 2))
+        amplitude = given.get("attention_factor", math.sqrt(1 + growth))
+        return cls(short, amplitude, 0, long, int(given[ORIGINAL]))
+
+    def tables(self, positions: jax.Array, lengths: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """For `positions` [B, T] of sequences whose whole `lengths` are [B]."""
         angles = rotary.angles(positions, np.array(self.radians))
+        if self.switch is not None:
+            long = rotary.angles(positions, np.array(self.long_radians))
+            angles = jnp.where((lengths > self.switch)[:, None, None], long, angles)
         return jnp.cos(angles) * self.amplitude, jnp.sin(angles) * self.amplitude
 
 

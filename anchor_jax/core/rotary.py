@@ -25,7 +25,9 @@ def angles(positions: jax.Array, radians: np.ndarray) -> jax.Array:
 
 
 def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
-    """Rotates [..., T, N, D] by [..., T, D / 2], pairing dimension i with i + D / 2."""
-    low, high = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+    """Rotates [..., T, N, D] by [..., T, n], pairing dimension i with i + n. The rest stay."""
+    pairs = cos.shape[-1]
+    low, high, rest = jnp.split(x.astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
     cos, sin = cos[..., None, :], sin[..., None, :]
-    return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], -1).astype(x.dtype)
+    parts = [low * cos - high * sin, high * cos + low * sin, rest]
+    return jnp.concatenate(parts, -1).astype(x.dtype)

@@ -20,7 +20,7 @@ from jax.typing import ArrayLike
 from anchor_jax.core.config import PROBES, AnchorConfig
 from anchor_jax.core.mask import Mask
 from anchor_jax.evaluation import fidelity
-from anchor_jax.models import Calibration, Llama
+from anchor_jax.models import Calibration, Llama, LlamaConfig
 from anchor_jax.models.calibration import by_budget, config_of, made_for
 from anchor_jax.models.decoder.forward import forward, logits_of
 from anchor_jax.models.decoder.strategy import Strategy
@@ -90,6 +90,14 @@ def check_request(length: int, step: int, density: float | None, max_kl: float |
         )
 
 
+def check_model(config: LlamaConfig) -> None:
+    if not config.global_layers:
+        raise ValueError(
+            f"every layer of this {config.model_type} model has a sliding window, which is exact, "
+            "so there is nothing to calibrate"
+        )
+
+
 def run(
     model: Llama, tokens: Any, density: float | None, max_kl: float | None, held_out: Any
 ) -> Calibrated:
@@ -99,6 +107,8 @@ def run(
     texts = [_checked(model, x) for x in (tokens, held_out) if x is not None]
     length = len(texts[0])
     check_request(length, config.step, density, max_kl)
+    check_model(model.config)
+    layers = model.config.global_layers
 
     def plan(budgets: np.ndarray) -> Calibration:
         return made_for(model.config, budgets, config, length)
@@ -108,7 +118,11 @@ def run(
         sensitivity = _sensitivity(dense, texts[0]).block_until_ready()
     with progress.stage(f"Trying {len(_MEASURED)} budgets in each head, on {length:,} tokens"):
         hidden, (kept, errors) = jax.device_get(_try_budgets(dense, texts[0], sensitivity, config))
-    choices = _Choices.of(kept, errors, length, config.step)
+    choices = _Choices.of(kept[layers], errors[layers], length, config.step)
+    # Sliding layers do not read their budgets.
+    budgets = np.full((len(choices.budgets), len(kept), kept.shape[2]), _BUDGETS[-1])
+    budgets[:, layers] = choices.budgets
+    choices = dataclasses.replace(choices, budgets=budgets)
     references = [hidden]
     for text in texts[1:]:
         with progress.stage("Prefilling the held-out text, dense"):
@@ -237,9 +251,12 @@ def _sensitivity(model: Llama, tokens: np.ndarray) -> jax.Array:
 def _fisher(model: Llama, tokens: jax.Array, key: jax.Array) -> jax.Array:
     """The mean squared gradient of the log-probability of labels that the model itself draws."""
 
-    def nudged(query: jax.Array, key: jax.Array, value: jax.Array, _: Mask, nudge: Any) -> Any:
+    def nudged(query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask, nudge: Any) -> Any:
         wide = (x.astype(jnp.float32) for x in (query, key, value))
-        out = jax.nn.dot_product_attention(*wide, is_causal=True) + nudge.swapaxes(1, 2)
+        out = jax.nn.dot_product_attention(
+            *wide, is_causal=True, local_window_size=mask.sliding_window
+        )
+        out += nudge.swapaxes(1, 2)
         return out.astype(query.dtype), None
 
     def log_probability(nudges: jax.Array) -> jax.Array:
@@ -268,7 +285,7 @@ def _try_budgets(
 
         def one(start: jax.Array, budget: jax.Array) -> tuple[jax.Array, jax.Array]:
             rows, want = (lax.dynamic_slice_in_dim(x, start, size, 1) for x in (query, out))
-            group = Mask(start[None], start[None] + size)
+            group = dataclasses.replace(mask, start=start[None], stop=start[None] + size)
             got = attend(
                 rows, key, value, group, config, implementation=implementation, limit=budget
             )

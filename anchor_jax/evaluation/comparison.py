@@ -13,7 +13,7 @@ from anchor_jax.core.online_softmax import Softmax
 from anchor_jax.evaluation import methods
 from anchor_jax.evaluation.fidelity import Judge, first_position
 from anchor_jax.evaluation.store import Store
-from anchor_jax.models import Llama
+from anchor_jax.models import Llama, LlamaConfig
 from anchor_jax.models.decoder.forward import forward
 from anchor_jax.models.decoder.strategy import Strategy
 from anchor_jax.op.dense import dense_attention
@@ -37,7 +37,11 @@ class Activations:
         return jnp.asarray(self.query[index, head]), jnp.asarray(self.key[index, head // shared])
 
 
-def check_length(length: int) -> None:
+def check(config: LlamaConfig, length: int) -> None:
+    if len(config.global_layers) < config.num_hidden_layers:
+        raise ValueError(
+            f"--compare does not take the sliding layers of this {config.model_type} model"
+        )
     if length % methods.GROUP or not 2 * methods.GROUP <= length <= 16384:
         raise ValueError(f"--compare needs a multiple of 512 tokens, 1,024 to 16,384, got {length}")
 

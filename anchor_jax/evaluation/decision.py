@@ -9,7 +9,7 @@ import numpy as np
 
 from anchor_jax.evaluation import fidelity, haystacks
 from anchor_jax.evaluation.store import Store
-from anchor_jax.models import Llama
+from anchor_jax.models import Llama, parallel
 from anchor_jax.models.decoder.llama import weights_of, with_weights
 from anchor_jax.models.weights import checkpoint
 from anchor_jax.models.weights.quantized import Quantized
@@ -37,7 +37,7 @@ def decide(
 
     # A 16-bit model is held against float32 only if it must be, since that doubles its weights.
     names = [_HALF] * (model.dtype == jnp.float32 or model.bits is not None)
-    names += [_BYTES] * (model.bits is None)
+    names += [_BYTES] * (model.bits is None and _can_quantize(model))
     yardsticks = {}
     for name in names:
         try:
@@ -85,6 +85,14 @@ def recommend(
     )
 
 
+def _can_quantize(model: Llama) -> bool:
+    try:
+        checkpoint.check_mesh(model.config, model.mesh, 8)
+    except ValueError:
+        return False
+    return jax.process_count() == 1
+
+
 def _converted(model: Llama, name: str) -> checkpoint.Weights:
     weights = weights_of(model)
     if name == _HALF:
@@ -93,10 +101,16 @@ def _converted(model: Llama, name: str) -> checkpoint.Weights:
         return {x: weights[x].astype(other) for x in plain}
 
     def by_layer(stack: jax.Array) -> Quantized:
-        return jax.tree.map(lambda *x: jnp.stack(x), *(Quantized.of(layer, 8) for layer in stack))
+        layers = (Quantized.of(stack[i], 8) for i in range(len(stack)))
+        return jax.tree.map(lambda *x: np.stack(x), *layers)
 
-    matrices = (f"{module}.weight" for module in checkpoint.projections(model.config))
-    return {x: by_layer(weights[x]) for x in matrices}
+    matrices = (x for x, tensor in model.config.weights.items() if tensor.is_projection)
+
+    def placed(name: str) -> Quantized:
+        sharding = parallel.sharding(model.mesh, checkpoint.spec_of(model.config, name, model.mesh))
+        return jax.tree.map(lambda x: checkpoint.place(x, sharding), by_layer(weights[name]))
+
+    return {x: placed(x) for x in matrices}
 
 
 def _failed_tasks(scores: dict[str, Any]) -> list[str]:

@@ -28,7 +28,7 @@ _ROWS = 256  # Of logits at a time.
 @dataclasses.dataclass(frozen=True)
 class Prefill:
     hidden: jax.Array  # [T, hidden]
-    density: np.ndarray  # [layers, N]
+    density: np.ndarray  # [global layers, N]
     next_token: int
     seconds: float
     compile_seconds: float
@@ -41,12 +41,18 @@ def whole_prefill(model: Llama, tokens: jax.Array, limit: jax.Array | None = Non
     A `limit`, a scalar or [layers, N], stands in for the model's theta or budgets.
     """
     config, counts = model.config, jnp.array([len(tokens)])
-    cache = caches.empty(caches.shape_for(config, 1, len(tokens)), model.dtype, model.mesh)
+    cache = caches.empty(config, 1, len(tokens), model.dtype, model.mesh)
     strategy = None if model.attention is None else sparse(model, counts, limit)
     hidden, cache, density = forward(model, tokens[None], counts, cache, strategy=strategy)
     if density is None:
         density = jnp.ones((config.num_hidden_layers, 1, config.num_attention_heads), jnp.float32)
-    return hidden[0], density[:, 0], logits_of(model, hidden[0, -1]), cache
+    return hidden[0], of_global_layers(model, density[:, 0]), logits_of(model, hidden[0, -1]), cache
+
+
+def of_global_layers(model: Llama, density: Any) -> Any:
+    """Sliding layers drop nothing, so they only count in a model that has no others."""
+    layers = model.config.global_layers
+    return density[np.array(layers)] if 0 < len(layers) < len(density) else density
 
 
 def timed_prefill(model: Llama, tokens: np.ndarray, name: str) -> Prefill:
@@ -99,7 +105,7 @@ class Judge:
         by_head, faintest = recall.mean(-1, np.float64), max(1, recall.size // 100)
         layer, head = np.unravel_index(by_head.argmin(), by_head.shape)
         return {
-            "density": float(density.mean()),
+            "density": float(of_global_layers(self.model, density).mean()),
             **_averages(rows[:, first:], first),
             "recall": {
                 "mean": float(by_head.mean()),

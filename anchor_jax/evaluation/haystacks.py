@@ -4,9 +4,12 @@ import dataclasses
 import random
 import string
 from collections.abc import Callable
+from typing import Any
 
-from anchor_jax.evaluation.cases import Case, common_start
+from anchor_jax.evaluation.cases import Case
 from anchor_jax.models import Tokenizer
+from anchor_jax.models import tokenizer as tokenizing
+from anchor_jax.models.runtime.prefix import common_start
 from anchor_jax.pallas_kernels.blocks import BLOCK
 
 _NOUNS = (
@@ -126,6 +129,7 @@ def build(
     count: int | None,
     raw: bool = False,
     step: int = 4,
+    variables: dict[str, Any] | None = None,
 ) -> list[Case]:
     """`count` cases of at most `length` tokens, the generated ones included.
 
@@ -138,19 +142,23 @@ def build(
     def encode(text: str) -> list[int]:
         return tokenizer.encode(text, special_tokens=False)
 
+    def prompt_of(text: str, lead: str = "") -> list[int]:
+        return tokenizing.encode_prompt(tokenizer, text, raw, variables or {}, lead)
+
     # The template's own tokens are what two different prompts start and end with.
-    first, second = (tokenizer.encode_prompt(text, raw=raw) for text in ("A", "Z"))
+    first, second = map(prompt_of, ("A", "Z"))
     opening = first[: common_start(first, second)] + encode(_INTRODUCTION)
-    closing = first[len(first) - common_start(first[::-1], second[::-1]) :] or encode("\n")
-    hay = encode(filler)
+    closing = first[len(first) - common_start(first[::-1], second[::-1]) :]
+    turn = "" if closing else "\n"
+    hay = tokenizing.first_tokens(tokenizer, filler, length + 1, special_tokens=False)
     hay *= length // len(hay) + 1
 
     cases: list[Case] = []
     while len(cases) < count:
         facts, questions = task.document(chance, len(cases), count)
-        needles = [(depth, encode(f"\n{fact}\n")) for depth, fact in sorted(facts)]
-        endings = [[*encode(f"\n\n{q.text}"), *closing, *encode(q.lead)] for q in questions]
-        fixed = len(opening) + sum(len(x) for _, x in needles) + max(map(len, endings))
+        needles = [(depth, f"\n{fact}\n") for depth, fact in sorted(facts)]
+        endings = [[*encode(f"\n\n{q.text}{turn}"), *closing, *encode(q.lead)] for q in questions]
+        fixed = len(opening) + sum(len(encode(x)) for _, x in needles) + max(map(len, endings))
         room = length - fixed - task.new_tokens
         if room < 1:
             raise ValueError(
@@ -161,15 +169,22 @@ def build(
         low, high = max(BLOCK - len(opening), 0), window - before
         if high <= low:  # So short a prompt has no room among its candidates.
             low, high = 0, room
-        text, used = list(opening), 0
+        text, used = _INTRODUCTION, 0
         for depth, needle in needles:
             at = low + round(depth * (high - low))
             at = _line_end_before(tokenizer, hay, at, max(used, low))
-            text, used = [*text, *hay[used:at], *needle], at
-        text += hay[used:room]
+            text, used = text + tokenizer.decode(hay[used:at]) + needle, at
+        # The pieces were only counted apart. As one text they may be a few tokens more.
+        for end in range(room, used - 8, -8):
+            body = text + tokenizer.decode(hay[used : max(end, used)])
+            asked = [prompt_of(f"{body}\n\n{q.text}{turn}", q.lead) for q in questions]
+            if max(map(len, asked)) + task.new_tokens <= length:
+                break
+        else:
+            raise ValueError(f"the {name} task needs a few more than {length} tokens")
         cases += [
-            Case([*text, *ending], q.answers, task.new_tokens, depth=q.depth)
-            for q, ending in zip(questions, endings, strict=True)
+            Case(prompt, q.answers, task.new_tokens, depth=q.depth)
+            for q, prompt in zip(questions, asked, strict=True)
         ]
     return cases[:count]
 

@@ -15,6 +15,7 @@ from anchor_jax.models.calibration import Calibration, Setting, config_of
 from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.runtime import prompts
 from anchor_jax.pallas_kernels.blocks import BLOCK
+from anchor_jax.system import plotting
 
 DEFAULT_TOKENS = 4096
 
@@ -35,6 +36,8 @@ class Request(NamedTuple):
     max_new_tokens: int
     metric: str | None
     raw: bool
+    trust_data: bool
+    template_variables: dict[str, Any] | None
     plots: Path | None
 
 
@@ -48,8 +51,18 @@ def plan(
         return lambda model, store: retrieval.score(name, given, model, tokenizer, store)
 
     if asked.data is not None:
-        records = cases.read(asked.data, tokenizer, context, asked.max_new_tokens, asked.raw)
+        records = cases.read(
+            asked.data,
+            tokenizer,
+            context,
+            asked.max_new_tokens,
+            asked.raw,
+            asked.trust_data,
+            asked.template_variables,
+        )
         records = [dataclasses.replace(x, metric=asked.metric or x.metric) for x in records]
+        for record in records:
+            record.score("")  # Fails now if it needs a package that is missing.
         return {("data", None): answering(Path(asked.data).name, records[: asked.cases])}
 
     lengths = sorted(set(asked.tokens or [min(DEFAULT_TOKENS, context)]))
@@ -69,7 +82,7 @@ def plan(
                     "on fewer, there is so little to drop that any setting would pass"
                 )
             return {("search", None): functools.partial(_search, tokens, asked.max_kl)}
-        comparison.check_length(len(tokens))
+        comparison.check(config, len(tokens))
         if any(density > 1 for density in asked.compare or ()):
             raise ValueError(f"--compare takes densities of at most 1, got {asked.compare}")
         return {("comparison", None): functools.partial(_compare, tokens, asked)}
@@ -82,7 +95,14 @@ def plan(
                 jobs[name, len(tokens)] = functools.partial(_fidelity, tokens)
             else:
                 built = haystacks.build(
-                    name, tokenizer, text.content, length, asked.cases, asked.raw, step
+                    name,
+                    tokenizer,
+                    text.content,
+                    length,
+                    asked.cases,
+                    asked.raw,
+                    step,
+                    asked.template_variables,
                 )
                 jobs[name, length] = answering(f"{name} at {length:,}", built)
     return jobs
@@ -132,6 +152,7 @@ def decide(
 
 
 def draw(scores: dict[str, Any], model: str, setting: str, folder: Path) -> None:
+    model, setting = map(plotting.as_text, (model, setting))
     if "fidelity" in scores:
         length, longest = list(scores["fidelity"].items())[-1]
         title = f"{model}, {length} tokens, {setting}"

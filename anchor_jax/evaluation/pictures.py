@@ -72,7 +72,7 @@ def against_density(results: dict[str, Any], title: str, setting: str, path: Pat
     figure.suptitle(f"{title}; the other methods are our reimplementations")
     left, right = figure.subplots(1, 2)
     own = results["setting"]
-    right.plot(own["density"], own["kl"], "k*", markersize=14, label=setting)
+    right.plot(own["density"], own["kl"], "k*", markersize=14, label=f" {setting}")
     for name, result in results["methods"].items():
         style = {"linestyle": ":" if name.startswith("best") else "--" if "," in name else "-"}
         curve, points = result["curve"], result["points"]

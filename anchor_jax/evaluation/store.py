@@ -1,5 +1,6 @@
 """Finished work on disk, so that a run resumes, and dense results serve every setting."""
 
+import dataclasses
 import hashlib
 import io
 from collections.abc import Callable
@@ -7,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from anchor_jax.models import Llama
-from anchor_jax.system import files, hardware, progress
+from anchor_jax.system import files, hardware, progress, tensors
 
-_VERSION = 2  # Raise it when the same question would get another answer.
+_VERSION = 3  # Raise it when the same question would get another answer.
 
 
 class Store:
@@ -23,9 +23,10 @@ class Store:
         self._folder, self._reuse, self.reused = folder, reuse, 0
         self._written: set[Path] = set()
         self._is_writable = True
-        shape = model.config.to_dict()
-        checksums = np.asarray(_checksums(jax.tree.leaves(model))).tolist()
-        self._model = (_VERSION, hardware.describe(), shape, model.dtype.name, checksums)
+        shape = dataclasses.asdict(model.config)
+        with progress.stage("Hashing the weights"):
+            weights = tensors.digest(jax.tree.leaves(model))
+        self._model = (_VERSION, hardware.describe(), shape, model.dtype.name, weights)
 
     def array(self, question: Any, compute: Callable[[], np.ndarray]) -> np.ndarray:
         name = hashlib.sha256(repr((self._model, question)).encode()).hexdigest()[:32]
@@ -49,16 +50,3 @@ class Store:
                 progress.note(f"Results cannot be saved, so this run will not resume: {error}")
             self._is_writable = False
         return result
-
-
-@jax.jit
-def _checksums(weights: list[jax.Array]) -> jax.Array:
-    """Exact, and sensitive to every weight and to its place."""
-
-    def checksum(x: jax.Array) -> jax.Array:
-        words = jax.lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}").astype(jnp.uint32)
-        for axis in range(x.ndim):
-            words *= 2 * jax.lax.broadcasted_iota(jnp.uint32, x.shape, axis) + (2 * axis + 1)
-        return (words ^ (words >> 16)).sum(dtype=jnp.uint32)
-
-    return jnp.stack([checksum(x) for x in weights])

@@ -6,6 +6,7 @@ import pydoc_data.topics
 import numpy as np
 
 from anchor_jax.models import Tokenizer
+from anchor_jax.models import tokenizer as tokenizing
 from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.runtime import prompts
 from anchor_jax.system import files, progress
@@ -30,7 +31,9 @@ def first_tokens(
 ) -> np.ndarray:
     """By default all of a user's text. The built-in one repeats to reach any count."""
     prompts.check_fits(config, count or 1)
-    tokens = tokenizer.encode(text.content)
+    tokens = tokenizing.first_tokens(
+        tokenizer, text.content, count or config.max_position_embeddings + 1
+    )
     if text.path is None:
         count = count or min(DEFAULT_TOKENS, config.max_position_embeddings)
         if count > len(tokens):
@@ -42,7 +45,7 @@ def first_tokens(
         progress.note(f"{text.path} has only {len(tokens):,} tokens; using them all.")
     elif count is None and len(tokens) > config.max_position_embeddings:
         raise ValueError(
-            f"{text.path} has {len(tokens):,} tokens, more than the model's context of "
+            f"{text.path} has more tokens than the model's context of "
             f"{config.max_position_embeddings:,}; pass --tokens to use its start"
         )
     return prompts.aligned(config, [tokens[:count]], None)[0][0]
@@ -52,7 +55,9 @@ def two_parts(
     text: Text, tokenizer: Tokenizer, config: LlamaConfig, count: int | None
 ) -> tuple[np.ndarray, np.ndarray, str]:
     """A text's first tokens, as many others, and where those are from."""
-    whole = tokenizer.encode(text.content, special_tokens=False)
+    prompts.check_fits(config, count or 1)
+    most = 2 * (count or DEFAULT_TOKENS)
+    whole = tokenizing.first_tokens(tokenizer, text.content, most, special_tokens=False)
     usual = min(DEFAULT_TOKENS, config.max_position_embeddings, len(whole))
     first = first_tokens(text, tokenizer, config, count or usual)
     others, source = whole[len(first) :], "the next tokens"

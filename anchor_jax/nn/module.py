@@ -46,7 +46,7 @@ class AnchorAttention(nnx.Module):
         implementation: As in `anchor_attention`.
         rope_theta: The base of the rotary position embedding, which pairs dimension i with
             i + D / 2 as Llama does. None applies none.
-        rope_scaling: As in a `config.json`: linear, llama3 or YaRN.
+        rope_scaling: As in a `config.json`: linear, llama3, YaRN or LongRoPE.
         qk_norm: Normalises each head's query and key by its RMS, before the rotation.
         local_window_size, logits_soft_cap: As in `anchor_attention`.
         sink_logits: [num_heads], the first values of a parameter of that name.
@@ -102,7 +102,7 @@ class AnchorAttention(nnx.Module):
         backends.check_name(implementation)
         self.num_kv_heads, self.head_dim, self.rope_theta = num_kv_heads, head_dim, rope_theta
         self.config, self.implementation = nnx.static(config), nnx.static(implementation)
-        self._scaling = nnx.static(tuple(sorted(dict(rope_scaling or {}).items())))
+        self._scaling = nnx.static(frozen(rope_scaling))
         self._rope()  # Refuses bad parameters now.
         self.in_features: int | None = in_features
         self.local_window_size = checks.checked_window(local_window_size)
@@ -203,6 +203,7 @@ class AnchorAttention(nnx.Module):
         layer: ArrayLike | None = None,
         decode: bool = False,
         segment_ids: ArrayLike | None = None,
+        total_lengths: ArrayLike | None = None,
         head_thetas: ArrayLike | None = None,
         attend_with: Callable[..., jax.Array] | None = None,
     ) -> Any:
@@ -220,6 +221,9 @@ class AnchorAttention(nnx.Module):
             decode: Attends densely over the cache without copying it. For one row, or a few.
             segment_ids: [..., T], or with a cache [..., capacity]: an id for each key. A row sees
                 only its own run of equal ids. The rotation does not restart, and need not.
+            total_lengths: [...], for LongRoPE, whose frequencies follow a sequence's whole length.
+                The default is its length after this call. All calls on a cache must agree on
+                whether it is over the original context.
             head_thetas: As in `anchor_attention`.
             attend_with: Replaces the attention itself. It is called as `anchor_attention` is, with
                 the rotated query and key, the value, `q_offset` and `key_value_seq_lengths`; and
@@ -248,11 +252,16 @@ class AnchorAttention(nnx.Module):
         is_real = jnp.arange(x.shape[1]) < counts[:, None]
         if seq_lengths is not None and self.config is None:
             x = jnp.where(is_real[..., None], x, 0)  # cuDNN needs finite padding.
-        query, key, value = self._project(x, start)
+        totals = start + counts
+        if total_lengths is not None:
+            totals = _per_sequence("total_lengths", total_lengths, 0, _MOST_POSITIONS, len(x))
+        query, key, value = self._project(x, start, totals)
 
         mask = Mask.causal(counts)
         if cache is not None:
             layer, fits = _checked_place(cache, layer, key, start, counts)
+            if total_lengths is None and (rope := self._rope()) and rope.switch is not None:
+                fits &= _on_one_side(start, totals, rope.switch)
             mask = Mask(start, start + counts)
             cache = caches.written(cache, layer, mask, key, value)  # type: ignore[arg-type]
         ids_shape = (*inputs_q.shape[:-2], x.shape[1] if cache is None else cache.capacity)
@@ -281,7 +290,9 @@ class AnchorAttention(nnx.Module):
         given = dict(self._scaling) | {"rope_theta": float(self.rope_theta)}
         return Rope.from_parameters(given, self.head_dim)
 
-    def _project(self, x: jax.Array, start: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def _project(
+        self, x: jax.Array, start: Any, totals: Any
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
         projected = [linear(x) for linear in (self.query, self.key, self.value)]
         widths = [math.prod(y.shape[2:]) for y in projected]
         if widths[1:] != [self.num_kv_heads * self.head_dim] * 2 or widths[0] % widths[1]:
@@ -295,7 +306,7 @@ class AnchorAttention(nnx.Module):
         if rope := self._rope():
             # Or XLA would compute the sines again for every head.
             tables = jax.lax.optimization_barrier(
-                rope.tables(start[:, None] + np.arange(x.shape[1]))
+                rope.tables(start[:, None] + np.arange(x.shape[1]), totals)
             )
             query, key = rotary.rotate(query, *tables), rotary.rotate(key, *tables)
         checks.check_arrays(query, key, value)
@@ -329,6 +340,21 @@ class AnchorAttention(nnx.Module):
         config, limit = limit_for(query, self.config, head_thetas)
         options: Any = {"implementation": self.implementation, "limit": limit, "scoring": scoring}
         return attend(query, key, value, mask, config, **options).out
+
+
+def frozen(scaling: Mapping[str, Any] | None) -> tuple[tuple[str, Any], ...]:
+    items = sorted(dict(scaling or {}).items())
+    return tuple((name, tuple(x) if isinstance(x, list) else x) for name, x in items)
+
+
+def _on_one_side(start: Any, stop: Any, switch: int) -> Any:
+    crosses = (start > 0) & (start <= switch) & (stop > switch)
+    if (known := checks.known_value(crosses)) is not None and known.any():
+        raise ValueError(
+            f"LongRoPE changes its frequencies past {switch:,} tokens, so the cached keys no "
+            "longer fit. Run the whole sequence again, or give every call total_lengths."
+        )
+    return ~crosses
 
 
 def _per_sequence(name: str, x: Any, default: int, most: int, batch_size: int) -> Any:

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from anchor_jax.system import terminal
+
 
 def figure(width: float, height: float) -> Any:
     try:
@@ -10,6 +12,11 @@ def figure(width: float, height: float) -> Any:
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError("plots need matplotlib: pip install matplotlib") from error
     return Figure(figsize=(width, height), dpi=110, layout="constrained")
+
+
+def as_text(text: str) -> str:
+    """Or matplotlib would read what lies between two dollar signs as mathematics."""
+    return terminal.plain(text).replace("$", r"\$")
 
 
 def check_can_save(path: Path) -> None:

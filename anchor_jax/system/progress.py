@@ -5,12 +5,15 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import tqdm
 
+from anchor_jax.system.terminal import plain
+
 
 def note(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    print(plain(message), file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager
@@ -21,7 +24,7 @@ def stage(name: str) -> Iterator[None]:
         yield
         return
     done = threading.Event()
-    with tqdm.tqdm(desc=name, bar_format="{desc}... {elapsed}") as clock:
+    with tqdm.tqdm(desc=plain(name), bar_format="{desc}... {elapsed}") as clock:
 
         def tick() -> None:
             while not done.wait(1):
@@ -36,7 +39,30 @@ def stage(name: str) -> Iterator[None]:
 
 def bar[T](items: Iterable[T], name: str, **counts: int) -> "tqdm.tqdm[T]":
     """`counts` are tqdm's `initial` and `total`."""
-    return tqdm.tqdm(items, desc=name, mininterval=0.5 if sys.stderr.isatty() else 20, **counts)
+    return tqdm.tqdm(
+        items, desc=plain(name), mininterval=0.5 if sys.stderr.isatty() else 20, **counts
+    )
+
+
+class Meter:
+    """Call it with the work done and in all. Work that takes one call shows nothing."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._bar: Any = None
+
+    def __call__(self, done: int, total: int) -> None:
+        if self._bar is None and done < total:
+            self._bar = bar(None, self._name, initial=done, total=total)  # type: ignore[arg-type]
+        if self._bar is not None:
+            self._bar.update(done - self._bar.n)
+        if done == total:
+            self.close()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar = None
 
 
 class Stopwatch:

@@ -1,6 +1,7 @@
 """Prompts and completions: read, tokenized, and batched by length."""
 
 import datetime
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anchor_jax.models import Tokenizer
+from anchor_jax.models import tokenizer as tokenizing
 from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.runtime import prompts
-from anchor_jax.models.tokenizer import encode_chat_on, end_of_turn
 from anchor_jax.system import files
 
 # Some chat templates write the date, and a run must have the same tokens when it resumes.
-_TODAY = datetime.datetime(2025, 1, 1)
+_TODAY = tokenizing.on_day(datetime.datetime(2025, 1, 1))
 
 
 class Example(NamedTuple):
@@ -41,6 +42,7 @@ def read(path: str | Path, tokenizer: Tokenizer, config: LlamaConfig, chat: bool
     for place, record in files.read_records(path):
         texts = [files.string_field(place, record, name) for name in ("prompt", "completion")]
         try:
+            tokenizing.check_fits(tokenizer, "".join(texts), config.max_position_embeddings)
             example = encode(tokenizer, texts[0], texts[1], record.get("choices"), chat=chat)
             prompts.check_fits(config, example.length)
             prompts.aligned(
@@ -78,8 +80,15 @@ def _pair(tokenizer: Tokenizer, prompt: str, completion: str, chat: bool) -> Exa
         raise ValueError("the completion is empty")
     alone = tokenizer.encode(completion, special_tokens=False)
     if chat:
-        first = encode_chat_on(tokenizer, [{"role": "user", "content": prompt}], _TODAY)
-        return Example(first, [*alone, end_of_turn(tokenizer)])
+        chat_with = functools.partial(
+            tokenizing.encode_chat, tokenizer, [{"role": "user", "content": prompt}], _TODAY
+        )
+        first, whole = chat_with(), chat_with(completion)
+        is_clean = whole[: len(first)] == first and len(whole) > len(first)
+        return Example(
+            first,
+            [*(whole[len(first) :] if is_clean else alone), tokenizing.end_of_turn(tokenizer)],
+        )
     first = tokenizer.encode(prompt)
     if not first:
         raise ValueError("the prompt is empty, so nothing predicts the completion's first token")

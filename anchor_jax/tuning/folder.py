@@ -1,6 +1,7 @@
 """A run's folder: whose it is, and the files that make it a model."""
 
 import contextlib
+import dataclasses
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
@@ -9,18 +10,15 @@ from typing import Any
 
 import filelock
 
-from anchor_jax.models import Llama
-from anchor_jax.models.decoder.llama import weights_of
+from anchor_jax.models import Llama, tokenizer
+from anchor_jax.models.decoder.llama import read_config, weights_of
 from anchor_jax.models.hub import Source
 from anchor_jax.models.weights import tuned
 from anchor_jax.system import files
 
 _RUN, _LOCK = "run.json", ".lock"
 _SAMPLE = 2**16  # Bytes.
-_COPIED = (
-    *("tokenizer.json", "tokenizer_config.json"),
-    *("chat_template.jinja", "generation_config.json"),
-)
+_COPIED = (*tokenizer.FILES, "generation_config.json")
 
 
 @contextlib.contextmanager
@@ -40,7 +38,7 @@ def claimed(folder: Path, run: Mapping[str, Any]) -> Iterator[None]:
 def fingerprint(source: Source) -> str:
     """A hub name, or a digest of samples from all along a folder's weights."""
     if source.folder is None:
-        return source.name
+        return source.name + (f"@{source.revision}" if source.revision else "")
     digest = hashlib.sha256()
     for path in sorted(source.folder.glob("*.safetensors")):
         size = path.stat().st_size
@@ -49,6 +47,27 @@ def fingerprint(source: Source) -> str:
                 file.seek(start)
                 digest.update(file.read(_SAMPLE))
     return f"weights ({digest.hexdigest()[:12]})"
+
+
+def weights_hash(source: Source) -> str | None:
+    """Of every byte of a folder's weights."""
+    if source.folder is None:
+        return None
+    digest = hashlib.sha256()
+    for path in sorted(source.folder.glob("*.safetensors")):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:16]
+
+
+def check_model(folder: Path, source: Source, overrides: Mapping[str, Any] | None) -> None:
+    """Raises unless a folder with a checkpoint is whole, and has the config of `source`."""
+    own = Source.of(folder)
+    for name in (tuned.FROZEN, tuned.TUNED):
+        tuned.notes(own.require(name))
+    theirs, ours = (dataclasses.asdict(read_config(*x)) for x in ((own, None), (source, overrides)))
+    ignored = ("bos_token_id", "eos_token_id", "pad_token_id")
+    _check_same(folder, theirs, {name: x for name, x in ours.items() if name not in ignored})
 
 
 def last_notes(folder: Path) -> dict[str, Any] | None:
@@ -84,6 +103,11 @@ def _check_owner(folder: Path, run: Mapping[str, Any]) -> None:
     record = Source.of(folder).json(_RUN)
     tuned.check_version(folder / _RUN, record.get("format"))
     theirs = record.get("run", {})
+    # The hash is optional in version 1.
+    _check_same(folder, {"weights_hash": run.get("weights_hash")} | theirs, run)
+
+
+def _check_same(folder: Path, theirs: Mapping[str, Any], run: Mapping[str, Any]) -> None:
     differences = [
         f"{name} {theirs.get(name)}, not {ours}"
         for name, ours in run.items()

@@ -40,6 +40,7 @@ def holding_loss(
     def attend(query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask, given: Any) -> Any:
         (words, limit), implementation = given, model.implementation
         shared: Any = {"key_value_seq_lengths": mask.stop, "implementation": implementation}
+        shared["local_window_size"] = mask.sliding_window
         stripes = select(query, key, mask, config_of(setting), limit, None, implementation)
         if words is not None:  # Then the selection is dead code, and is not compiled.
             stripes = dataclasses.replace(stripes, _words=words)

@@ -9,6 +9,8 @@ from anchor_jax.models.runtime.prompts import check_count
 from anchor_jax.models.weights import checkpoint
 from anchor_jax.models.weights.checkpoint import Weights
 
+MOST_RANK = 4096
+
 
 def split(
     model: Llama, *, full: bool = False, rank: int = 8, seed: int = 0
@@ -45,7 +47,7 @@ def streams(seed: int) -> jax.Array:
 
 
 def _adapters(model: Llama, rank: int, seed: int) -> Weights:
-    check_count("rank", rank)
+    check_count("rank", rank, MOST_RANK)
     have, modules, adapters = weights_of(model), checkpoint.projections(model.config), {}
     for module, key in zip(modules, jax.random.split(streams(seed)[0], len(modules)), strict=True):
         (down, a), (up, b) = checkpoint.abstract_adapter(model.config, module, rank).items()

@@ -28,7 +28,7 @@ class Run:
     overrides: Mapping[str, Any] | None
     bits: int
     about: Mapping[str, Any]  # What else `load` does, which a resumed run must share.
-    load: Callable[[str | Path], Llama]
+    load: Callable[[Path | None], Llama]  # From a folder, or else from `source`.
     train: list[Example]
     held_out: list[Example]
     settings: Settings
@@ -38,6 +38,7 @@ class Run:
         """Returns the last checkpoint's notes, and the step that this call started from."""
         identity = {
             "model": folder.fingerprint(self.source),
+            "weights_hash": folder.weights_hash(self.source),
             "config_overrides": self.overrides,
             "bits": self.bits,
             **self.about,
@@ -47,8 +48,10 @@ class Run:
         }
         with folder.claimed(self.out, identity):
             notes = folder.last_notes(self.out)
+            if notes is not None:
+                folder.check_model(self.out, self.source, self.overrides)
             if notes is None:
-                weights, frozen = self._split(self.source.name)
+                weights, frozen = self._split(None)
                 notes = self._start(identity, weights, frozen)
             elif (done := notes["steps_done"]) < self.settings.steps:
                 progress.note(f"Resuming after step {done} of {self.settings.steps}.")
@@ -59,7 +62,7 @@ class Run:
                 return notes, done
             return self._tune(weights, frozen, notes), notes["steps_done"]
 
-    def _split(self, name: str | Path) -> tuple[Weights, Llama]:
+    def _split(self, name: Path | None) -> tuple[Weights, Llama]:
         settings = self.settings
         return split(self.load(name), full=settings.full, rank=settings.rank, seed=settings.seed)
 

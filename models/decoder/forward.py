@@ -1,18 +1,18 @@
 """One pass over the layers, scanned so that compile time does not grow with depth."""
 
 import functools
+import math
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from anchor_jax.core.cache import KVCache
 from anchor_jax.core.mask import Mask
 from anchor_jax.models import parallel
 from anchor_jax.models.calibration import Calibration
-from anchor_jax.models.decoder import layers
-from anchor_jax.models.decoder.layers import Linear
+from anchor_jax.models.decoder import layers, long_rope
+from anchor_jax.models.decoder.parts import Linear, project
 from anchor_jax.models.decoder.strategy import Strategy, sparse
 
 if TYPE_CHECKING:
@@ -37,10 +37,14 @@ def forward(
     mode: Mode = "start",
     strategy: Strategy | None = None,
     recompute: bool = False,
+    totals: jax.Array | None = None,
+    last_only: bool = False,
 ) -> Pass:
     """Runs the first `counts` [B] of `tokens` [B, T], and puts them in `cache` if there is one.
 
-    With `recompute`, a gradient keeps only each layer's input.
+    With `recompute`, a gradient keeps only each layer's input. `totals` [B] is how long the
+    sequences will be, if later passes go on with them. With `last_only`, the hidden states are
+    [B, hidden], of each sequence's last token.
     """
     if strategy is None and isinstance(model.attention, Calibration) and mode != "decode":
         strategy = sparse(model)
@@ -56,11 +60,11 @@ def forward(
     attend, per_layer = strategy or (None, None)
     per_layer = parallel.split(per_layer, model.mesh, by_head)
     return parallel.on_shards(
-        functools.partial(_on_one_device, mode=mode, recompute=recompute),
+        functools.partial(_on_one_device, mode=mode, recompute=recompute, last_only=last_only),
         model.mesh,
-        (model_specs, whole, whole, cache_specs, whole, by_head),
+        (model_specs, whole, whole, whole, cache_specs, whole, by_head),
         Pass(whole, cache_specs, by_head),
-    )(model, tokens, counts, cache, attend and _as_pytree(attend), per_layer)
+    )(model, tokens, counts, totals, cache, attend and _as_pytree(attend), per_layer)
 
 
 def _as_pytree(function: Any) -> Any:
@@ -71,25 +75,33 @@ def _as_pytree(function: Any) -> Any:
 def logits_of(model: "Llama", hidden: jax.Array) -> jax.Array:
     """float32 [..., vocab], from a pass's hidden states."""
     head = model.embed_tokens if model.lm_head is None else model.lm_head
-    return layers.project(model.norm(hidden), head[...].astype(hidden.dtype), jnp.float32)
+    return project(model.norm(hidden), head[...].astype(hidden.dtype), jnp.float32)
 
 
 def _on_one_device(
     model: "Llama",
     tokens: jax.Array,
     counts: jax.Array,
+    totals: jax.Array | None,
     cache: KVCache | None,
     attend: Any,
     per_layer: Any,
     *,
     mode: Mode,
     recompute: bool,
+    last_only: bool,
 ) -> Pass:
     def one_layer(carry: tuple[jax.Array, Any], scanned: Any) -> tuple[Any, Any]:
         (x, cache), (number, layer, given), records = carry, scanned, []
 
-        def recorded(*arrays: jax.Array, q_offset: Any, key_value_seq_lengths: Any) -> Any:
-            out, record = attend(*arrays, Mask(q_offset, key_value_seq_lengths), given)
+        def recorded(
+            *arrays: jax.Array,
+            q_offset: Any,
+            key_value_seq_lengths: Any,
+            local_window_size: Any = None,
+        ) -> Any:
+            mask = Mask(q_offset, key_value_seq_lengths, None, local_window_size)
+            out, record = attend(*arrays, mask, given)
             records.append(record)
             return out
 
@@ -99,18 +111,24 @@ def _on_one_device(
             layer=number,
             seq_lengths=counts,
             q_offset=0 if mode == "start" else None,
+            total_lengths=totals,
             decode=mode == "decode",
             attend_with=attend and recorded,
         )
         return (x, cache), records[0] if records else None
 
     # An id outside the vocabulary, which a traced call cannot refuse, becomes NaN.
-    is_real = jnp.arange(tokens.shape[1]) < counts[:, None]
+    config, is_real = model.config, jnp.arange(tokens.shape[1]) < counts[:, None]
     x = model.embed_tokens[...].at[jnp.where(is_real, tokens, 0)]
     x = x.get(mode="fill", wrap_negative_indices=False)
+    if config.family.scales_embeddings:
+        x *= jnp.asarray(math.sqrt(config.hidden_size), x.dtype)
+    if cache is not None and config.rope.switch is not None:
+        start = 0 * counts if mode == "start" else cache.lengths
+        totals = start + counts if totals is None else totals
+        cache, is_valid = long_rope.noted(cache, config.rope.switch, tokens, start, counts, totals)
+        x = jnp.where(is_valid[:, None, None], x, jnp.nan)
     # The whole cache is carried, not scanned over, so that XLA updates it in place.
-    scanned = (jnp.arange(model.config.num_hidden_layers), model.layers, per_layer)
-    (x, cache), records = lax.scan(
-        jax.checkpoint(one_layer) if recompute else one_layer, (x, cache), scanned
-    )
-    return Pass(x, cache, records)
+    body = jax.checkpoint(one_layer) if recompute else one_layer
+    (x, cache), records = layers.scan(config, model.layers, body, (x, cache), per_layer)
+    return Pass(x[jnp.arange(len(x)), counts - 1] if last_only else x, cache, records)

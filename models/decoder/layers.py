@@ -1,110 +1,31 @@
-"""The parts of a decoder layer. Their weights are shaped as in the checkpoint."""
+"""The decoder's layers, with their weights stacked, and the loop over them."""
 
-import math
+import copy
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 from jax.sharding import Mesh
 
 from anchor_jax.backends import Implementation
 from anchor_jax.core.cache import KVCache
 from anchor_jax.core.config import AnchorConfig
-from anchor_jax.core.online_softmax import precision_for
 from anchor_jax.models import parallel
 from anchor_jax.models.config import LlamaConfig
-from anchor_jax.models.weights import quantized
+from anchor_jax.models.decoder.experts import Experts
+from anchor_jax.models.decoder.parts import MLP, Linear, NormOverHeads, RMSNorm, by_rows
+from anchor_jax.models.families.family import LayerSpec
 from anchor_jax.models.weights.checkpoint import Weights
-from anchor_jax.models.weights.quantized import Quantized
 from anchor_jax.nn import AnchorAttention
-
-_ROWS = 4096
-
-
-def project(x: jax.Array, weight: jax.Array, dtype: Any = None) -> jax.Array:
-    return jnp.einsum(
-        "...i,oi->...o", x, weight, precision=precision_for(x.dtype), preferred_element_type=dtype
-    )
-
-
-def _by_rows(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-    """Bounds float32 sums, which for a long prompt would be the largest arrays of the pass."""
-    rows = x.reshape(-1, x.shape[-1])
-    if len(rows) <= _ROWS:
-        return function(x)
-    return jax.lax.map(function, rows, batch_size=_ROWS).reshape(*x.shape[:-1], -1)
-
-
-class Linear(nnx.Module):
-    """Its weight is an array or `Quantized`, and may have a float32 low-rank adapter."""
-
-    def __init__(self, weights: Weights, name: str, split: str | None, axis: str | None) -> None:
-        def optional(kind: str) -> Any:
-            value = weights.get(f"{name}.{kind}")
-            return nnx.data(None if value is None else nnx.Param(value))
-
-        self.name, self.split, self.axis = name, split, axis
-        weight = weights[f"{name}.weight"]
-        self.weight = nnx.data(weight if isinstance(weight, Quantized) else nnx.Param(weight))
-        self.bias, self.lora_a, self.lora_b = map(optional, ("bias", "lora_a", "lora_b"))
-
-    def specs(self) -> "Linear":
-        """With a `PartitionSpec` in place of each array."""
-        if self.axis is not None and quantized.has_offset(self.weight):
-            # Each device would draw the same perturbation for its own piece of a matrix.
-            raise ValueError("the integers of a model on a mesh cannot be tuned; tune adapters")
-        return jax.tree.map_with_path(
-            lambda path, _: parallel.spec_of(self.split, path[0].name, self.axis), self
-        )
-
-    @property
-    def has_small_terms(self) -> bool:
-        """They join the sum before it is rounded to 16 bits, or they would be lost."""
-        return quantized.has_offset(self.weight) or self.lora_a is not None
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        weight = self.weight
-        terms = quantized.terms(weight) if isinstance(weight, Quantized) else [weight[...]]
-        terms = [term.astype(x.dtype) for term in terms]
-        sum_over = self.axis if self.split == "inputs" else None
-
-        def summed(x: jax.Array) -> jax.Array:
-            parts = [project(x, term, jnp.float32) for term in terms]
-            if self.lora_a is not None:
-                inputs = x.shape[-1] * (1 if sum_over is None else jax.lax.axis_size(sum_over))
-                low = project(x.astype(jnp.float32), self.lora_a[...]) / math.sqrt(inputs)
-                parts.append(project(low, self.lora_b[...]))
-            return sum(parts[1:], parts[0]).astype(x.dtype)
-
-        y = _by_rows(summed, x) if self.has_small_terms else project(x, terms[0])
-        y = y if sum_over is None else jax.lax.psum(y, sum_over)
-        return y if self.bias is None else y + self.bias[...].astype(y.dtype)
-
-
-class RMSNorm(nnx.Module):
-    def __init__(self, weights: Weights, name: str, epsilon: float) -> None:
-        self.weight = nnx.Param(weights[f"{name}.weight"])
-        self.name, self.epsilon = name, epsilon
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        wide = x.astype(jnp.float32)
-        wide *= jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.epsilon)
-        return wide.astype(x.dtype) * self.weight[...].astype(x.dtype)
-
-
-class MLP(nnx.Module):
-    def __init__(self, linear: Callable[[str], Linear]) -> None:
-        self.gate_proj, self.up_proj = linear("gate_proj"), linear("up_proj")
-        self.down_proj = linear("down_proj")
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
+from anchor_jax.nn.module import frozen
 
 
 class Layers(nnx.Module):
-    """Every decoder layer, with weights stacked. `lax.scan` slices it into callable ones."""
+    """Every decoder layer. `scan` slices it into callable ones."""
 
     def __init__(
         self,
@@ -114,38 +35,107 @@ class Layers(nnx.Module):
         implementation: Implementation,
         mesh: Mesh | None,
     ) -> None:
-        table, axis = config.weights, parallel.axis_of(mesh)
+        table, axis, spec = config.weights, parallel.axis_of(mesh), config.layer
 
         def linear(name: str) -> Linear:
-            return Linear(weights, name, table[f"{name}.weight"].split, axis)
+            return Linear(weights, name, table[f"{name}.weight"], axis)
 
-        def norm(name: str) -> RMSNorm:
-            return RMSNorm(weights, name, config.rms_norm_eps)
+        def head_norm(name: str, gain: float = 1.0) -> RMSNorm | None:
+            if spec.qk_norm_spans_heads:
+                return NormOverHeads(weights, name, config, axis)
+            return RMSNorm(weights, name, config, gain) if spec.qk_norm else None
 
-        self.input_layernorm = norm("input_layernorm")
+        self.norms = nnx.static(spec.norms)
+        for name in filter(None, spec.norms):
+            setattr(self, name, RMSNorm(weights, name, config))
         self.self_attn = AnchorAttention.from_modules(
             *map(linear, ("q_proj", "k_proj", "v_proj", "o_proj")),
             num_kv_heads=config.num_key_value_heads // parallel.ways(mesh),  # On each device.
             head_dim=config.head_dim,
-            query_norm=norm("q_norm") if config.layer.qk_norm else None,
-            key_norm=norm("k_norm") if config.layer.qk_norm else None,
+            query_norm=head_norm("q_norm", spec.query_gain),
+            key_norm=head_norm("k_norm"),
             config=attention,
             implementation=implementation,
             rope_theta=config.rope_theta,
             rope_scaling=config.rope_scaling,
         )
-        self.post_attention_layernorm = norm("post_attention_layernorm")
-        self.mlp = MLP(linear)
+        self.mlp: Any = (Experts if spec.has_experts else MLP)(linear, config)
 
     def __call__(
         self, x: jax.Array, *, cache: KVCache | None = None, **where: Any
     ) -> tuple[jax.Array, KVCache | None]:
         """One layer. The keywords are `AnchorAttention`'s."""
-        attended = self.self_attn(self.input_layernorm(x), cache=cache, **where)
+
+        def normed(name: str | None, x: jax.Array) -> jax.Array:
+            return x if name is None else getattr(self, name)(x)
+
+        def mlp(x: jax.Array, *layer: Any) -> jax.Array:
+            return x + normed(
+                self.norms.after_mlp, self.mlp(normed(self.norms.before_mlp, x), *layer)
+            )
+
+        attended = self.self_attn(normed(self.norms.before_attention, x), cache=cache, **where)
         attended, cache = (attended, None) if cache is None else attended
+        x += normed(self.norms.after_attention, attended)
+        if isinstance(self.mlp, Experts):
+            return mlp(x, where["layer"]), cache
+        return by_rows(mlp, x) if self.mlp.up_proj.has_small_terms else mlp(x), cache
 
-        def mlp(x: jax.Array) -> jax.Array:
-            return x + self.mlp(self.post_attention_layernorm(x))
 
-        x += attended
-        return _by_rows(mlp, x) if self.mlp.up_proj.has_small_terms else mlp(x), cache
+type Body = Callable[[Any, tuple[jax.Array, Layers, Any]], tuple[Any, Any]]
+
+
+def scan(config: LlamaConfig, layers: Layers, body: Body, carry: Any, per_layer: Any) -> Any:
+    """`lax.scan` of `body(carry, (number, layer, its slice of per_layer))` over all the layers.
+
+    Layers of several kinds are scanned by their pattern, so each kind compiles once or twice.
+    """
+    specs, numbers = config.layers, jnp.arange(config.num_hidden_layers)
+    if len(set(specs)) == 1 and not config.layer.has_experts:
+        return lax.scan(body, carry, (numbers, _of_kind(layers, config, specs[0]), per_layer))
+
+    def over(kinds: tuple[LayerSpec, ...], carry: Any, numbers: jax.Array) -> Any:
+        found, first = [], 0
+        for spec, run in itertools.groupby(kinds):
+            kind, count = _of_kind(layers, config, spec), len(list(run))
+
+            def one(carry: Any, number: jax.Array, kind: Layers = kind) -> Any:
+                return body(carry, (number, *_sliced((kind, per_layer), number)))
+
+            carry, records = lax.scan(one, carry, numbers[first : first + count])
+            found, first = [*found, records], first + count
+        return carry, _joined(found)
+
+    period = next(n for n in range(1, len(specs) + 1) if specs[n:] == specs[: len(specs) - n])
+    whole = len(specs) // period * period
+    rounds = numbers[:whole].reshape(-1, period)
+    carry, records = lax.scan(lambda *x: over(specs[:period], *x), carry, rounds)
+    found = [jax.tree.map(lambda x: lax.collapse(x, 0, 2), records)]
+    if whole < len(specs):
+        carry, records = over(specs[whole:], carry, numbers[whole:])
+        found.append(records)
+    return carry, _joined(found)
+
+
+def _of_kind(layers: Layers, config: LlamaConfig, spec: LayerSpec) -> Layers:
+    layers = copy.copy(layers)
+    layers.self_attn = module = copy.copy(layers.self_attn)
+    if spec.sliding_window is not None:
+        module.local_window_size = int(spec.sliding_window) - 1
+    if spec.rope != "usual":
+        module.rope_theta = config.rope_local_base_freq if spec.rope == "local" else None
+        module._scaling = nnx.static(frozen(None))
+    return layers
+
+
+def _sliced(tree: Any, number: jax.Array) -> Any:
+    """Experts stay whole: a slice would copy all of a layer's, and a token needs a few."""
+
+    def is_whole(x: Any) -> bool:
+        return isinstance(x, Experts)
+
+    return jax.tree.map(lambda x: x if is_whole(x) else x[number], tree, is_leaf=is_whole)
+
+
+def _joined(parts: list[Any]) -> Any:
+    return jax.tree.map(lambda *x: jnp.concatenate(x), *parts)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,23 +19,26 @@ from anchor_jax import backends
 from anchor_jax.backends import Implementation
 from anchor_jax.core.cache import KVCache
 from anchor_jax.core.config import AnchorConfig
-from anchor_jax.models import calibration
+from anchor_jax.models import calibration, tokenizer
 from anchor_jax.models.calibration import Calibration, Setting, config_of
 from anchor_jax.models.config import LlamaConfig, token_ids
 from anchor_jax.models.decoder.forward import forward, logits_of
-from anchor_jax.models.decoder.layers import Layers, Linear, RMSNorm
+from anchor_jax.models.decoder.layers import Layers
+from anchor_jax.models.decoder.parts import Linear, RMSNorm
 from anchor_jax.models.hub import Source
+from anchor_jax.models.runtime import cache as caches
 from anchor_jax.models.runtime import prompts
 from anchor_jax.models.runtime.compiling import ModelJit
-from anchor_jax.models.runtime.prefill import prefill
+from anchor_jax.models.runtime.prefill import Prefill
 from anchor_jax.models.runtime.prompts import Tokens
-from anchor_jax.models.weights import checkpoint, saving, tuned
+from anchor_jax.models.weights import adapter, checkpoint, saving, tuned
 from anchor_jax.models.weights.quantized import Quantized, check_bits
 from anchor_jax.op.checks import DTYPES
+from anchor_jax.system import tensors
 
 
 class Llama(nnx.Module):
-    """A Llama 2 or 3, Qwen2.5, Qwen3 or Mistral decoder, whose layers use `AnchorAttention`.
+    """A Llama, Mistral, Qwen, Gemma, Phi, SmolLM or OLMo decoder, on `AnchorAttention`.
 
         model = Llama.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         last_logits, cache = model.prefill(tokens)
@@ -85,7 +89,7 @@ class Llama(nnx.Module):
             implementation,
             mesh,
         )
-        self.norm = RMSNorm(weights, "norm", config.rms_norm_eps)
+        self.norm = RMSNorm(weights, "norm", config)
         head = weights.get("lm_head.weight")
         self.lm_head = nnx.data(None if head is None else nnx.Param(head))
 
@@ -100,6 +104,7 @@ class Llama(nnx.Module):
         *,
         bits: int | None = None,
         mesh: Mesh | None = None,
+        revision: str | None = None,
     ) -> "Llama":
         """Loads Hugging Face safetensors, or a folder that `anchor-jax tune` wrote.
 
@@ -112,8 +117,9 @@ class Llama(nnx.Module):
                 `max_position_embeddings` or `rope_scaling`.
             bits: 4 or 8 stores the layers' matrices as integers. None leaves them as they are.
             mesh: Splits the heads and the MLP over its only axis, or over the one named "model".
+            revision: A branch, tag or commit on the hub.
         """
-        source = Source.of(name_or_folder)
+        source = Source.of(name_or_folder, revision)
         dtype = checked_dtype(dtype)
         config = read_config(source, config_overrides)
         _check_attention(attention, implementation, dtype, config)
@@ -134,6 +140,16 @@ class Llama(nnx.Module):
 
         Quantized weights are widened, and adapters are added to their matrices.
         """
+        saving.save(Path(folder).expanduser(), self.config, self._whole_weights(), self.dtype)
+
+    def save_adapter(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the adapters in PEFT's format, and in `folder/base` the weights that they need.
+
+        They were tuned on the quantized weights, so the original checkpoint gives other logits.
+        """
+        adapter.save(Path(folder).expanduser(), self.config, self._whole_weights(), self.dtype)
+
+    def _whole_weights(self) -> checkpoint.Weights:
         weights = weights_of(self)
         known = set(map(id, jax.tree.leaves(weights)))
         for path, leaf in jax.tree.leaves_with_path(self):
@@ -142,7 +158,24 @@ class Llama(nnx.Module):
                     f"a checkpoint has no place for model{jax.tree_util.keystr(path)}; merge the "
                     "module that you added into the weights, or save nnx.state(model) with Orbax"
                 )
-        saving.save(Path(folder).expanduser(), self.config, weights, self.dtype)
+        return weights
+
+    def _identity(self) -> dict[str, str]:
+        """All that a cache's contents depend on."""
+        unused = ("bos_token_id", "pad_token_id", "eos_token_id", "max_position_embeddings")
+        entries = dataclasses.asdict(self.config).items()
+        config = {name: x for name, x in entries if x is not None and name not in unused}
+        setting = self.attention
+        budgets = setting.budgets if isinstance(setting, Calibration) else ""
+        return {
+            "dtype": self.dtype.name,
+            "weights": tensors.digest(jax.tree.leaves(self)),
+            "config": json.dumps(config, sort_keys=True),
+            "attention": f"{setting and config_of(setting)}{budgets}",
+        }
+
+    def _placed(self, cache: KVCache) -> KVCache:
+        return caches.placed(cache, self.mesh)
 
     @property
     def dtype(self) -> np.dtype:
@@ -216,7 +249,8 @@ class Llama(nnx.Module):
         Returns:
             float32 logits [B, vocab] after each sequence's last real token, and the cache.
         """
-        return prefill(self, tokens, mask, cache, max_length, chunk_size)
+        ids, counts = prompts.aligned(self.config, tokens, mask)
+        return Prefill(max_length=max_length, chunk_size=chunk_size)(self, ids, counts, cache)
 
 
 def weights_of(model: Llama) -> checkpoint.Weights:
@@ -246,6 +280,7 @@ def read_config(source: Source, overrides: Mapping[str, Any] | None) -> LlamaCon
     if "eos_token_id" in overrides:
         return config
     more = token_ids(source.json("generation_config.json", required=False).get("eos_token_id"))
+    more += tuple(x for x in tokenizer.ends_of_turn(source) if x < config.vocab_size)
     return dataclasses.replace(config, eos_token_id=tuple(sorted({*config.stop_tokens, *more})))
 
 

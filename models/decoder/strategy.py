@@ -68,7 +68,7 @@ def _sparse(
     out, _, kept = attend(
         query, key, value, mask, config, implementation=implementation, limit=limit
     )
-    has_candidates = key.shape[1] > max(config.step, 2) * BLOCK
+    has_candidates = key.shape[1] > max(config.step, 2) * BLOCK and mask.sliding_window is None
     if dense_from is not None and has_candidates:
         length, last = query.shape[1], Mask(mask.before(dense_from).stop, mask.stop)
         positions = last.start[:, None] + jnp.arange(min(BLOCK, length))

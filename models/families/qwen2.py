@@ -3,21 +3,18 @@
 from typing import Any
 
 from anchor_jax.models.families import llama
-from anchor_jax.models.families.family import Family, LayerSpec
+from anchor_jax.models.families.family import Family, LayerSpec, slides
 
 DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
 
 
 def sliding_window(config: Any, number: int) -> int | None:
-    if config.layer_types:
-        slides = config.layer_types[number] == "sliding_attention"
-    else:
-        slides = number >= (config.max_window_layers or 0)
-    return config.sliding_window if config.use_sliding_window and slides else None
+    is_sliding = slides(config, number, number >= (config.max_window_layers or 0))
+    return config.sliding_window if config.use_sliding_window and is_sliding else None
 
 
 def layer(config: Any, number: int) -> LayerSpec:
-    biased = llama.layer(config, number).biased - {"o_proj"} | {"q_proj", "k_proj", "v_proj"}
+    biased = llama.biased(config) - {"o_proj"} | {"q_proj", "k_proj", "v_proj"}
     return LayerSpec(biased, sliding_window=sliding_window(config, number))
 
 

@@ -8,7 +8,7 @@ from anchor_jax.models.families.family import Family, LayerSpec
 
 def layer(config: Any, number: int) -> LayerSpec:
     window = qwen2.sliding_window(config, number)
-    return LayerSpec(llama.layer(config, number).biased, qk_norm=True, sliding_window=window)
+    return LayerSpec(llama.biased(config), qk_norm=True, sliding_window=window)
 
 
 _DEFAULTS = qwen2.DEFAULTS | {"head_dim": 128}

@@ -1,28 +1,169 @@
 """Sparse prefill, then dense decoding from the cache."""
 
+import dataclasses
 import functools
-import math
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, Literal, overload
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from anchor_jax.core.cache import KVCache
 from anchor_jax.models.decoder.llama import Llama
 from anchor_jax.models.runtime import prompts
-from anchor_jax.models.runtime.prefill import prefill, prefill_step
+from anchor_jax.models.runtime.answer import Answer, checked_stops
+from anchor_jax.models.runtime.prefill import Prefill, prefill_step
 from anchor_jax.models.runtime.prompts import Tokens
+from anchor_jax.models.runtime.sampling import Sampling, sample
+from anchor_jax.models.tokenizer import Tokenizer
+from anchor_jax.system.processes import uninterrupted
+
+type Reason = Literal["stop_token", "stop_string", "max_new_tokens", "context"]
 
 
-class Sampling(NamedTuple):
-    """All traced, so that a new setting costs no compile."""
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """The checked settings of `stream`."""
 
-    key: jax.Array
-    temperature: np.float32
-    top_p: np.float32
+    max_new_tokens: int
+    sampling: Sampling
+    stop_tokens: list[int]
+    stop_strings: list[str]
+    tokenizer: Tokenizer | None
+
+    @classmethod
+    def checked(
+        cls,
+        model: Llama,
+        tokenizer: Tokenizer | None,
+        *,
+        max_new_tokens: int = 256,
+        stop_tokens: Iterable[int] | None = None,
+        stop_strings: str | Iterable[str] = (),
+        **sampling: Any,
+    ) -> "Request":
+        prompts.check_count("max_new_tokens", max_new_tokens)
+        stops = list(model.config.stop_tokens if stop_tokens is None else stop_tokens)
+        if not all(isinstance(stop, int | np.integer) for stop in stops):
+            raise TypeError(f"stop_tokens must be token ids, got {stops!r}; see stop_strings")
+        if (strings := checked_stops(stop_strings)) and tokenizer is None:
+            raise ValueError("stop_strings are found in the text, so give tokenizer= too")
+        return cls(max_new_tokens, Sampling.checked(**sampling), stops, strings, tokenizer)
+
+
+class Generation:
+    """An iterator over the steps of decoding, which `stream` returns, and all that they gave.
+
+    Attributes:
+        tokens: Each sequence's new ones so far.
+        logprobs: Theirs, under the model itself: before temperature, cuts and penalty.
+        reasons: Why each ended: "stop_token", "stop_string", "max_new_tokens" or "context".
+    """
+
+    def __init__(
+        self,
+        model: Llama,
+        request: Request,
+        prefill: Prefill,
+        prompt: tuple[Any, Any, KVCache | None],
+        earlier: Iterable[int] = (),
+    ) -> None:
+        """`prompt` is what `prefill` takes, and `earlier` the tokens that its cache holds."""
+        (ids, counts, _), self._request = prompt, request
+        self._prefill = dataclasses.replace(prefill, spare=request.max_new_tokens)
+        self._model, self._step = model, 0
+        self._dense = model.with_attention(None)  # So that every setting shares the step's compile.
+        logits, self._cache = self._prefill(model, *prompt)
+        self._seen = np.zeros((len(ids), model.config.vocab_size), bool)
+        for seen, row, count in zip(self._seen, np.asarray(ids), np.asarray(counts), strict=True):
+            seen[[*earlier, *row[:count]]] = True
+        self._next = jax.device_get(sample(logits, request.sampling, 0, self._seen))
+        self._lengths = np.array(self._cache.lengths)
+        self._unfed = np.zeros(len(ids), bool)  # Where the cache lacks the latest token.
+        self.tokens: list[list[int]] = [[] for _ in counts]
+        self.logprobs: list[list[float]] = [[] for _ in counts]
+        self.reasons: list[Reason | None] = [None for _ in counts]
+        tokenizer, self._is_closed = request.tokenizer, False
+        self._answers = (
+            [Answer(tokenizer, request.stop_strings) for _ in counts] if tokenizer else []
+        )
+
+    @property
+    def cache(self) -> KVCache:
+        """Of the prompt and `tokens`, as far as the context goes. A further step consumes it."""
+        self._feed()
+        return self._cache
+
+    @property
+    def texts(self) -> list[str]:
+        """Each sequence's new text, up to any stop string."""
+        if not self._answers:
+            raise ValueError("texts needs a tokenizer: pass tokenizer= to stream or generate")
+        return [answer.text for answer in self._answers]
+
+    def close(self) -> None:
+        self._is_closed = True
+
+    def _release(self) -> None:
+        """Its cache now serves another prompt, so it must never step again."""
+        self._is_closed, self._unfed[:] = True, False
+
+    def __iter__(self) -> "Generation":
+        return self
+
+    def __next__(self) -> list[int | None]:
+        if self._is_closed or all(self.reasons):
+            raise StopIteration
+        self._feed()
+        with uninterrupted():
+            step = [
+                None if reason else self._take(row, int(token), float(logprob))
+                for row, (reason, token, logprob) in enumerate(
+                    zip(self.reasons, *self._next, strict=True)
+                )
+            ]
+        if all(token is None for token in step):
+            raise StopIteration
+        return step
+
+    def _take(self, row: int, token: int, logprob: float) -> int | None:
+        if token < 0:
+            raise FloatingPointError(f"the model's logits are not finite in {self._model.dtype}")
+        if token in self._request.stop_tokens:
+            self.reasons[row] = "stop_token"
+            return None
+        self.tokens[row].append(token)
+        self.logprobs[row].append(logprob)
+        self._seen[row, token] = True
+        self._unfed[row] = self._lengths[row] < self._model.config.max_position_embeddings
+        if self._answers:
+            self._answers[row].add(token)
+        if self._answers and self._answers[row].is_stopped:
+            self.reasons[row] = "stop_string"
+        elif len(self.tokens[row]) == self._request.max_new_tokens:
+            self.reasons[row] = "max_new_tokens"
+        elif not self._unfed[row]:
+            self.reasons[row] = "context"
+        return token
+
+    def _feed(self) -> None:
+        if not self._unfed.any():
+            return
+        tokens, counts = self._next[0].clip(0), self._unfed.astype(np.int32)
+        settings = (self._request.sampling, self._step + 1, self._seen)
+        with uninterrupted():
+            if (self._lengths[self._unfed] == self._model.config.rope.switch).any():
+                again = dataclasses.replace(self._prefill, spare=0, progress=None)
+                logits, self._cache = again(self._model, tokens[:, None], counts, self._cache)
+                chosen = sample(logits, *settings)
+            else:
+                chosen, self._cache = decode_step(
+                    self._dense, tokens, counts, self._cache, *settings
+                )
+            self._prefill.keep(self._cache)
+            self._next, self._step = jax.device_get(chosen), self._step + 1
+            self._lengths += counts
+            self._unfed[:] = False
 
 
 def stream(
@@ -34,10 +175,14 @@ def stream(
     max_new_tokens: int = 256,
     temperature: float = 0.0,
     top_p: float = 1.0,
+    top_k: int | None = None,
+    repetition_penalty: float = 1.0,
     stop_tokens: Iterable[int] | None = None,
+    stop_strings: str | Iterable[str] = (),
+    tokenizer: Tokenizer | None = None,
     seed: int = 0,
     chunk_size: int | None = None,
-) -> Iterator[list[int | None]]:
+) -> Generation:
     """Yields each step's tokens as they come: one for each sequence, None once it has ended.
 
         for (token,) in stream(model, [prompt]):
@@ -50,79 +195,56 @@ def stream(
         max_new_tokens: The most steps to take.
         temperature: 0 is greedy.
         top_p: Samples from the fewest likeliest tokens whose probabilities add up to this.
+        top_k: Samples from this many likeliest tokens. It comes before `top_p`.
+        repetition_penalty: Divides the positive logits, and multiplies the negative ones, of the
+            tokens in `tokens` and of the new ones. It does not know those in `cache`.
         stop_tokens: By default, the checkpoint's end-of-sequence tokens.
+        stop_strings: Also end a sequence, with the token that completes one. Needs `tokenizer`.
         seed: Of the sampling.
     """
-    prompts.check_count("max_new_tokens", max_new_tokens)
-    check_sampling(temperature, top_p, seed)
-    stops = list(model.config.stop_tokens if stop_tokens is None else stop_tokens)
-    if not all(isinstance(stop, int | np.integer) for stop in stops):
-        raise TypeError(f"stop_tokens must be token ids, got {stops!r}")
-    sampling = Sampling(jax.random.key(seed), np.float32(temperature), np.float32(top_p))
-    dense = model.with_attention(None)  # So that every setting shares the step's compile.
-    first = prefill(model, tokens, mask, cache, None, chunk_size, spare=max_new_tokens - 1)
+    request = Request.checked(
+        model,
+        tokenizer,
+        max_new_tokens=max_new_tokens,
+        stop_tokens=stop_tokens,
+        stop_strings=stop_strings,
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
+    )
+    prompt = (*prompts.aligned(model.config, tokens, mask), cache)
+    return Generation(model, request, Prefill(chunk_size=chunk_size), prompt)
 
-    def steps(logits: jax.Array, cache: KVCache) -> Iterator[list[int | None]]:
-        room = model.config.max_position_embeddings - np.asarray(cache.lengths)
-        is_open, latest = np.ones(len(room), bool), sample(logits, sampling, 0)
-        for step in range(max_new_tokens):
-            chosen = np.asarray(latest)
-            if (chosen[is_open] < 0).any():
-                raise FloatingPointError(f"the model's logits are not finite in {model.dtype}")
-            is_open &= ~np.isin(chosen, stops)
-            if is_open.any():
-                yield [int(t) if live else None for t, live in zip(chosen, is_open, strict=True)]
-            is_open &= step < room
-            if not is_open.any() or step + 1 == max_new_tokens:
-                return
-            counts = is_open.astype(np.int32)
-            latest, cache = decode_step(dense, chosen, counts, cache, sampling, step + 1)
 
-    return steps(*jax.block_until_ready(first))
+@overload
+def generate(
+    model: Llama, tokens: Tokens, *, details: Literal[False] = ..., **options: Any
+) -> list[list[int]]: ...
+
+
+@overload
+def generate(
+    model: Llama, tokens: Tokens, *, details: Literal[True], **options: Any
+) -> Generation: ...
 
 
 def generate(
-    model: Llama,
-    tokens: Tokens,
-    *,
-    mask: Tokens | None = None,
-    cache: KVCache | None = None,
-    max_new_tokens: int = 256,
-    temperature: float = 0.0,
-    top_p: float = 1.0,
-    stop_tokens: Iterable[int] | None = None,
-    seed: int = 0,
-    chunk_size: int | None = None,
-) -> list[list[int]]:
-    """Each sequence's new tokens. Takes the arguments of `stream`.
+    model: Llama, tokens: Tokens, *, details: bool = False, **options: Any
+) -> list[list[int]] | Generation:
+    """Each sequence's new tokens; with `details`, the finished `Generation`. See `stream`.
 
     (answer,) = generate(model, [prompt], max_new_tokens=64)
     """
-    steps = list(
-        stream(
-            model,
-            tokens,
-            mask=mask,
-            cache=cache,
-            max_new_tokens=max_new_tokens,
-            temperature=temperature,
-            top_p=top_p,
-            stop_tokens=stop_tokens,
-            seed=seed,
-            chunk_size=chunk_size,
-        )
-    )
-    sequences = range(len(np.asarray(tokens)))
-    return [[token for step in steps if (token := step[i]) is not None] for i in sequences]
+    generation = finished(stream(model, tokens, **options))
+    return generation if details else generation.tokens
 
 
-def check_sampling(temperature: float, top_p: float, seed: int) -> None:
-    if not 0 <= seed < 2**32:
-        raise ValueError(f"seed must be from 0 to 2**32 - 1, got {seed}")
-    if not 0 <= temperature < math.inf:
-        raise ValueError(f"temperature must be 0 or more, got {temperature}")
-    if not 0 < top_p <= 1:
-        raise ValueError(f"top_p must be above 0 and at most 1, got {top_p}")
+def finished(generation: Generation) -> Generation:
+    for _ in generation:
+        pass
+    return generation
 
 
 @functools.partial(jax.jit, donate_argnames="cache")
@@ -133,29 +255,8 @@ def decode_step(
     cache: KVCache,
     sampling: Sampling,
     step: int,
-) -> tuple[jax.Array, KVCache]:
+    seen: jax.Array | None = None,
+) -> tuple[tuple[jax.Array, jax.Array], KVCache]:
     """Takes in one token [B] where `counts` is 1, and samples the next."""
     logits, cache = prefill_step(model, tokens[:, None], counts, cache, "decode")
-    return sample(logits, sampling, step), cache
-
-
-@jax.jit
-def sample(logits: jax.Array, sampling: Sampling, step: int) -> jax.Array:
-    """A token for each row of logits, or -1 where they are not finite."""
-    key, temperature, top_p = sampling
-
-    def nucleus(scaled: jax.Array) -> jax.Array:
-        ranked = -jnp.sort(-scaled)
-        shares = jax.nn.softmax(ranked)
-        is_in = jnp.cumsum(shares, -1) - shares < top_p
-        least = jnp.where(is_in, ranked, jnp.inf).min(-1, keepdims=True)
-        return jnp.where(scaled >= least, scaled, -jnp.inf)
-
-    def draw() -> jax.Array:
-        scaled = (logits - logits.max(-1, keepdims=True)) / temperature
-        scaled = lax.cond(top_p < 1, nucleus, lambda x: x, scaled)
-        return jax.random.categorical(jax.random.fold_in(key, step), scaled)
-
-    # XLA would divide by a subnormal temperature as by zero.
-    chosen = lax.cond(temperature >= np.finfo(np.float32).tiny, draw, lambda: logits.argmax(-1))
-    return jnp.where(jnp.isfinite(logits).all(-1), chosen, -1).astype(jnp.int32)
+    return sample(logits, sampling, step, seen), cache

@@ -1,7 +1,9 @@
 """Runs prompts into a cache, whole or in chunks."""
 
+import dataclasses
 import functools
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +12,20 @@ import numpy as np
 from anchor_jax.core.cache import KVCache, check_alive
 from anchor_jax.core.geometry import ceil_div
 from anchor_jax.models.calibration import warn_if_longer
+from anchor_jax.models.decoder import long_rope
 from anchor_jax.models.decoder.forward import Mode, forward, logits_of
 from anchor_jax.models.decoder.strategy import has_dense_end, sparse
 from anchor_jax.models.runtime import cache as caches
 from anchor_jax.models.runtime import prompts
 from anchor_jax.models.runtime.compiling import ModelJit
-from anchor_jax.models.runtime.prompts import Tokens
 from anchor_jax.pallas_kernels.blocks import BLOCK
+from anchor_jax.system.processes import uninterrupted
 
 if TYPE_CHECKING:
     from anchor_jax.models.decoder.llama import Llama
+
+
+_SCORED_ROWS = 64  # Of logits at a time.
 
 
 @functools.partial(ModelJit, static_argnames="mode", donate_argnames="cache")
@@ -30,62 +36,106 @@ def prefill_step(
     cache: KVCache,
     mode: Mode,
     ends: jax.Array | None = None,
-) -> tuple[jax.Array, KVCache]:
+    totals: jax.Array | None = None,
+    targets: jax.Array | None = None,
+) -> tuple[Any, KVCache]:
     """The logits [B, vocab] after each sequence's last token here, and the longer cache.
 
-    `ends` [B] is where the prompts end, in this step or a later one.
+    `ends` [B] is where the prompts end, in this step or a later one, and `totals` is `forward`'s.
+    With `targets` [1, T], each one's log-probability, and whether it is the likeliest, take the
+    place of the logits.
     """
     strategy = None if ends is None else sparse(model, ends)
-    hidden, longer, _ = forward(model, tokens, counts, cache, mode=mode, strategy=strategy)
+    options: Any = {"mode": mode, "strategy": strategy, "totals": totals}
+    hidden, longer, _ = forward(model, tokens, counts, cache, **options, last_only=targets is None)
     assert longer is not None
-    logits = logits_of(model, hidden[jnp.arange(len(counts)), counts - 1])
+    if targets is not None:
+
+        def score(row: Any) -> tuple[jax.Array, jax.Array]:
+            logits = logits_of(model, row[0])
+            return jax.nn.log_softmax(logits)[row[1]], logits.argmax() == row[1]
+
+        return jax.lax.map(score, (hidden[0], targets[0]), batch_size=_SCORED_ROWS), longer
+    logits = logits_of(model, hidden)
     # A traced call cannot refuse an overflow, but must not look right.
     room = min(longer.capacity, model.config.max_position_embeddings)
     return jnp.where(((longer.lengths > room) | (counts == 0))[:, None], jnp.nan, logits), longer
 
 
-def prefill(
-    model: "Llama",
-    tokens: Tokens,
-    mask: Tokens | None,
-    cache: KVCache | None,
-    max_length: int | None,
-    chunk_size: int | None,
-    spare: int = 0,
-    is_whole: bool = True,
-) -> tuple[jax.Array, KVCache]:
-    """`Llama.prefill`, with room for `spare` more tokens. A refused call keeps its cache.
+class Chunk(NamedTuple):
+    result: Any  # `prefill_step`'s.
+    counts: Any
 
-    Unless it `is_whole`, the prompt goes on in another call, so its end is not here.
-    """
-    ids, counts = prompts.aligned(model.config, tokens, mask)
-    for name, value in (("max_length", max_length), ("chunk_size", chunk_size)):
-        if value is not None:
-            prompts.check_count(name, value)
-    width, chunk = ids.shape[1], chunk_size or ids.shape[1]
-    mode: Mode = "continue" if cache is not None or chunk < width else "start"
-    cache, before = _with_room(model, cache, counts, width, max_length, spare)
-    ends = before + counts if is_whole and has_dense_end(model.attention) else None
-    if ends is not None and width <= BLOCK:
-        model, ends = model.with_attention(None), None
 
-    xp: Any = jnp if prompts.is_traced(ids, counts, before) else np
-    # Each sequence is cut at multiples of the chunk size, counting its prefix.
-    behind = before % chunk if chunk < width else 0 * before
-    most_behind = chunk - 1 if prompts.is_traced(behind) else int(behind.max())
-    pieces = ceil_div(width + most_behind, chunk) if chunk < width else 1
-    size = (
-        chunk if chunk < width else min(prompts.bucket(width), chunk_size or prompts.bucket(width))
-    )
-    logits = None
-    for number in range(pieces):
-        low = xp.maximum(number * chunk - behind, 0)
-        here = xp.maximum(xp.minimum((number + 1) * chunk - behind, counts) - low, 0)
-        piece = xp.take_along_axis(ids, xp.minimum(low[:, None] + xp.arange(size), width - 1), 1)
-        latest, cache = prefill_step(model, piece, here, cache, mode, ends)
-        logits = latest if logits is None else jnp.where(here[:, None] > 0, latest, logits)
-    assert logits is not None
-    return logits, cache
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Prefill:
+    """How to run tokens into a cache. A refused call keeps its cache."""
+
+    max_length: int | None = None
+    chunk_size: int | None = None
+    spare: int = 0  # Room to leave for more tokens.
+    is_whole: bool = True  # Or the prompt goes on in another call, so its end is not here.
+    # Gets each cache that takes the place of the one before, before Ctrl-C can intervene.
+    keep: Callable[[KVCache], None] = lambda _: None
+    progress: Callable[[int, int], None] | None = None  # Gets the tokens done, and in all.
+
+    def __post_init__(self) -> None:
+        for name in ("max_length", "chunk_size"):
+            if getattr(self, name) is not None:
+                prompts.check_count(name, getattr(self, name))
+
+    def __call__(
+        self, model: "Llama", ids: Any, counts: Any, cache: KVCache | None
+    ) -> tuple[jax.Array, KVCache]:
+        """`Llama.prefill`, on what `prompts.aligned` gives."""
+        (first, *rest), cache = self.chunks(model, ids, counts, cache)
+        logits = first.result
+        for chunk in rest:
+            logits = jnp.where(chunk.counts[:, None] > 0, chunk.result, logits)
+        return logits, cache
+
+    def chunks(
+        self, model: "Llama", ids: Any, counts: Any, cache: KVCache | None, then: int | None = None
+    ) -> tuple[list[Chunk], KVCache]:
+        """With `then`, the token after those of a single sequence, every next token is scored."""
+        switch, is_new = model.config.rope.switch, cache is None
+        with uninterrupted():
+            cache, before = _with_room(
+                model, cache, counts, ids.shape[1], self.max_length, self.spare
+            )
+            if switch is not None and not prompts.is_traced(ids, counts, cache):
+                cache, ids, counts = long_rope.restarted(cache, switch, ids, counts)
+                before = np.asarray(cache.lengths)
+            self.keep(cache)
+        width, chunk_size = ids.shape[1], self.chunk_size and min(self.chunk_size, 2**30)
+        chunk = chunk_size or width
+        mode: Mode = "start" if is_new and chunk >= width else "continue"
+        totals = None if switch is None else before + counts
+        ends = before + counts if self.is_whole and has_dense_end(model.attention) else None
+        if ends is not None and width <= BLOCK:
+            model, ends = model.with_attention(None), None
+
+        xp: Any = jnp if prompts.is_traced(ids, counts, before) else np
+        # Each sequence is cut at multiples of the chunk size, counting its prefix.
+        behind = before % chunk if chunk < width else 0 * before
+        most_behind = chunk - 1 if prompts.is_traced(behind) else int(behind.max())
+        pieces = ceil_div(width + most_behind, chunk) if chunk < width else 1
+        size = chunk if chunk < width else min(prompts.bucket(width), chunk_size or 2**30)
+        nexts = None if then is None else np.append(ids[0, 1:], np.int32(then))
+        chunks = []
+        for number in range(pieces):
+            low = xp.maximum(number * chunk - behind, 0)
+            here = xp.maximum(xp.minimum((number + 1) * chunk - behind, counts) - low, 0)
+            at = xp.minimum(low[:, None] + xp.arange(size), width - 1)
+            piece, targets = xp.take_along_axis(ids, at, 1), None if nexts is None else nexts[at]
+            with uninterrupted():
+                result, cache = prefill_step(model, piece, here, cache, mode, ends, totals, targets)
+                self.keep(cache)
+            chunks.append(Chunk(result, here))
+            if self.progress is not None:
+                jax.block_until_ready(result)
+                self.progress(int(np.minimum(low + here, counts).sum()), int(counts.sum()))
+        return chunks, cache
 
 
 def _with_room(
@@ -123,8 +173,7 @@ def _with_room(
     context = config.max_position_embeddings
     capacity = min(max_length or prompts.bucket(needed + spare), context)
     if cache is None:
-        shape = caches.shape_for(config, batch_size, capacity)
-        cache = caches.empty(shape, model.dtype, model.mesh)
+        cache = caches.empty(config, batch_size, capacity, model.dtype, model.mesh)
     elif cache.capacity < min(max_length or needed + spare, context):
         cache = caches.grown(cache, capacity)
     return cache, before

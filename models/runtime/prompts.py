@@ -67,6 +67,8 @@ def check_fits(config: LlamaConfig, length: int) -> None:
         )
 
 
-def check_count(name: str, value: Any) -> None:
+def check_count(name: str, value: Any, most: int | None = None) -> None:
     if not isinstance(value, int | np.integer) or isinstance(value, bool) or value < 1:
         raise ValueError(f"{name} must be a positive integer, got {value!r}")
+    if most is not None and value > most:
+        raise ValueError(f"{name} must be at most {most:,}, got {value}")

@@ -2,15 +2,12 @@
 
 import functools
 import math
-import os
-import shutil
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
@@ -19,24 +16,30 @@ from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.families.family import Table
 from anchor_jax.models.hub import Source
 from anchor_jax.models.weights.quantized import Quantized
+from anchor_jax.system.tensors import open_file, read
+
+_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
 type Weights = dict[str, Any]  # By names like `q_proj.weight`; those of the layers are stacked.
 
 
 def projections(config: LlamaConfig) -> list[str]:
     """The modules, such as `q_proj`, that can have adapters, in the order of their draws."""
-    found = [(name.partition(".")[0], x) for name, x in config.weights.items() if x.is_projection]
+    table = config.weights.items()
+    found = [(name.partition(".")[0], x) for name, x in table if x.is_projection and not x.experts]
     return [name for split in ("outputs", "inputs") for name, x in found if x.split == split]
 
 
 def spec_of(config: LlamaConfig, name: str, mesh: Mesh | None) -> jax.P:
     module, _, kind = name.partition(".")
-    return parallel.spec_of(config.weights[f"{module}.weight"].split, kind, parallel.axis_of(mesh))
+    tensor = config.weights[f"{module}.weight"]
+    return parallel.spec_of(tensor.split, kind, parallel.axis_of(mesh), bool(tensor.experts))
 
 
 def check_mesh(config: LlamaConfig, mesh: Mesh | None, bits: int | None) -> None:
     ways = parallel.ways(mesh)
-    for name in ("num_key_value_heads", "intermediate_size"):
+    width = "moe_intermediate_size" if config.layer.has_experts else "intermediate_size"
+    for name in ("num_key_value_heads", width):
         if getattr(config, name) % ways:
             raise ValueError(
                 f"mesh splits the model {ways} ways, which must divide {name}, "
@@ -60,7 +63,7 @@ def load(
     files = _locate(source, config, tensors)
 
     def converted(name: str, stored: str) -> Any:
-        array = read(files[stored], stored)
+        array = read(*files[stored])[tensors[name].rows]
         if bits is None or not tensors[name].is_projection:
             return array.astype(dtype, copy=False)
         try:
@@ -71,20 +74,18 @@ def load(
     weights = abstract(config, dtype, mesh, bits)
     for name, tensor in tensors.items():
         spec = spec_of(config, name, mesh)
-        one = parallel.sharding(mesh, jax.P(*spec[1:]) if tensor.is_stacked else spec)
-        for layer, stored in enumerate(tensor.stored_names(config)):
+        one = parallel.sharding(mesh, jax.P(*spec[len(tensor.stack(config)) :]))
+        for stored, at in tensor.stored_names(config).items():
             value = jax.tree.map(functools.partial(place, sharding=one), converted(name, stored))
             if not tensor.is_stacked:
                 weights[name] = value
                 continue
-            if layer == 0:
+            if not any(at):
                 weights[name] = jax.tree.map(
                     lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), weights[name]
                 )
             # Waiting keeps the reads from running ahead of the devices.
-            weights[name] = jax.block_until_ready(
-                _set_layer(weights[name], value, layer, mesh, spec)
-            )
+            weights[name] = jax.block_until_ready(_set_layer(weights[name], value, at, mesh, spec))
     return weights
 
 
@@ -121,7 +122,7 @@ def random(config: LlamaConfig, dtype: DTypeLike, mesh: Mesh | None, key: jax.Ar
 
     def draw(name: str, like: jax.ShapeDtypeStruct, key: jax.Array) -> jax.Array:
         if "norm" in name or name.endswith(".bias"):
-            return jnp.full(like.shape, "norm" in name, dtype)
+            return jnp.full(like.shape, ("norm" in name) * (1 - config.family.norm_offset), dtype)
         return jax.random.normal(key, like.shape, dtype) / math.sqrt(like.shape[-1])
 
     shapes, weights = abstract(config, dtype, mesh), {}
@@ -132,67 +133,42 @@ def random(config: LlamaConfig, dtype: DTypeLike, mesh: Mesh | None, key: jax.Ar
     return weights
 
 
-def open_file(path: Path) -> Any:
-    try:
-        return safetensors.safe_open(path, "numpy")
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is truncated, or is not a safetensors file: {error}") from error
-
-
-def write(path: Path, tensors: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
-    """Atomically, and with no copy of the tensors as bytes."""
-    # A folder, since the library has a temporary file of its own, which a kill would leave behind.
-    staged = path.parent / ".partial" / path.name
-    staged.parent.mkdir(exist_ok=True)
-    try:
-        safetensors.numpy.save_file(tensors, staged, metadata)
-        staged.chmod(staged.parent.stat().st_mode & 0o666)  # The library ignores the umask.
-        with staged.open("r+b") as file:
-            os.fsync(file.fileno())
-        staged.replace(path)
-    except safetensors.SafetensorError as error:
-        raise OSError(f"{path} could not be written: {error}") from error
-    finally:
-        shutil.rmtree(staged.parent, ignore_errors=True)
-
-
-def read(path: Path, name: str) -> np.ndarray:
-    # Opened anew each time, so that the pages of earlier tensors do not stay mapped.
-    with open_file(path) as file:
-        return file.get_tensor(name)
-
-
-def _locate(source: Source, config: LlamaConfig, tensors: Table) -> dict[str, Path]:
-    """Each stored tensor's file, once every header has been checked against the config."""
+def _locate(source: Source, config: LlamaConfig, tensors: Table) -> dict[str, tuple[Path, str]]:
+    """Each stored tensor's file and its name there, once every header has been checked."""
     if single := source.find("model.safetensors"):
         paths = [single]
     elif index := source.json("model.safetensors.index.json", required=False):
-        paths = [source.require(file) for file in sorted(set(index.get("weight_map", {}).values()))]
+        places = index.get("weight_map")
+        if not (isinstance(places, dict) and all(isinstance(x, str) for x in places.values())):
+            raise ValueError(f"{source.name}'s index needs a weight_map from tensors to files")
+        paths = [source.require(file) for file in sorted(set(places.values()))]
     else:
         paths = [source.require("model.safetensors")]
 
-    shapes = {name: t.shape for t in tensors.values() for name in t.stored_names(config)}
-    files: dict[str, Path] = {}
+    shapes = {name: t.stored_shape for t in tensors.values() for name in t.stored_names(config)}
+    files: dict[str, tuple[Path, str]] = {}
     for path in paths:
         with open_file(path) as file:
-            for name in file.keys():  # noqa: SIM118 (not a dict)
-                if name.endswith("rotary_emb.inv_freq"):  # Old checkpoints store this constant.
+            for stored in file.keys():  # noqa: SIM118 (not a dict)
+                name = config.family.rename(stored)
+                if name is None or name.endswith("rotary_emb.inv_freq"):  # Old files have that.
                     continue
                 if name in files:
-                    raise ValueError(f"tensor {name} is in both {files[name]} and {path}")
-                files[name], header = path, file.get_slice(name)
+                    raise ValueError(f"tensor {name} is in both {files[name][0]} and {path}")
+                files[name], header = (path, stored), file.get_slice(stored)
+                if name == _HEAD and config.tie_word_embeddings:
+                    name = _EMBEDDING
                 shape, kind = tuple(header.get_shape()), header.get_dtype()
                 if shape != shapes.get(name, shape):
                     raise ValueError(f"tensor {name} is {shape}; config.json needs {shapes[name]}")
                 if name in shapes and kind not in ("F32", "BF16", "F16", "F64"):
                     raise ValueError(f"tensor {name} is {kind}; it must be F32, BF16 or F16")
 
-    head, embedding = "lm_head.weight", "model.embed_tokens.weight"
-    if config.tie_word_embeddings and head in files and embedding in files:
-        is_copy = np.array_equal(read(files.pop(head), head), read(files[embedding], embedding))
-        if not is_copy:
+    if config.tie_word_embeddings and (head := files.pop(_HEAD, None)):
+        embedding = files.setdefault(_EMBEDDING, head)
+        if embedding != head and not np.array_equal(read(*head), read(*embedding)):
             raise ValueError(
-                f"config.json ties the embeddings, but {head} differs from {embedding}; "
+                f"config.json ties the embeddings, but {_HEAD} differs from {_EMBEDDING}; "
                 "override tie_word_embeddings to false to use it"
             )
     for fault, names in (
@@ -212,12 +188,17 @@ def place(array: np.ndarray, sharding: jax.sharding.Sharding | None) -> jax.Arra
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4), donate_argnums=0)
-def _set_layer(stack: Any, value: Any, layer: int, mesh: Mesh | None, spec: jax.P) -> Any:
-    specs = (spec, jax.P(*spec[1:]), jax.P())
-    return parallel.on_shards(with_layer, mesh, specs, spec)(stack, value, layer)
+def _set_layer(stack: Any, value: Any, at: tuple[int, ...], mesh: Mesh | None, spec: jax.P) -> Any:
+    specs = (spec, jax.P(*spec[len(at) :]), jax.P())
+    return parallel.on_shards(with_layer, mesh, specs, spec)(stack, value, at)
 
 
-def with_layer[Tree](stack: Tree, value: Tree, layer: jax.Array) -> Tree:
-    return jax.tree.map(
-        lambda all_, one: jax.lax.dynamic_update_index_in_dim(all_, one, layer, 0), stack, value
-    )
+def with_layer[Tree](stack: Tree, value: Tree, at: Any) -> Tree:
+    """`at` is a layer, or a layer and an expert."""
+    at = at if isinstance(at, tuple) else (at,)
+
+    def put(all_: jax.Array, one: jax.Array) -> jax.Array:
+        corner = (*at, *[jnp.zeros_like(at[0])] * one.ndim)
+        return jax.lax.dynamic_update_slice(all_, jnp.expand_dims(one, range(len(at))), corner)
+
+    return jax.tree.map(put, stack, value)

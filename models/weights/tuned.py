@@ -19,6 +19,8 @@ from anchor_jax.models.hub import Source
 from anchor_jax.models.weights import checkpoint
 from anchor_jax.models.weights.checkpoint import Weights
 from anchor_jax.models.weights.quantized import BITS, Quantized
+from anchor_jax.system import tensors
+from anchor_jax.system.files import parse_json
 
 VERSION = 1
 FROZEN = "frozen.safetensors"  # Written once.
@@ -62,11 +64,11 @@ def config_for(source: Source, bits: int, overrides: Mapping[str, Any] | None) -
 
 def write(path: Path, weights: Weights, notes: Mapping[str, Any]) -> None:
     metadata = {"anchor_jax_format": str(VERSION), "notes": json.dumps(notes)}
-    checkpoint.write(path, {name: np.asarray(x) for name, x in _flat(weights).items()}, metadata)
+    tensors.write(path, {name: np.asarray(x) for name, x in _flat(weights).items()}, metadata)
 
 
 def notes(path: Path) -> dict[str, Any]:
-    with checkpoint.open_file(path) as file:
+    with tensors.open_file(path) as file:
         return _notes_in(file, path)
 
 
@@ -77,7 +79,7 @@ def load(
         # Each is opened once, since a live run may replace it at any time.
         files: dict[str, Any] = {}
         for path in (source.require(FROZEN), source.require(TUNED)):
-            file = stack.enter_context(checkpoint.open_file(path))
+            file = stack.enter_context(tensors.open_file(path))
             files |= dict.fromkeys(file.keys(), file)
             found = _notes_in(file, path)
         if (done := found.get("steps_done")) != (planned := found.get("steps")):
@@ -128,7 +130,7 @@ def _section(source: Source) -> dict[str, Any]:
 def _notes_in(file: Any, path: Path) -> dict[str, Any]:
     metadata = file.metadata() or {}
     check_version(path, metadata.get("anchor_jax_format"))
-    return json.loads(metadata.get("notes", "{}"))
+    return parse_json(metadata.get("notes", "{}"), path)
 
 
 def _flat(weights: Weights) -> dict[str, Any]:

@@ -32,7 +32,7 @@ class Options(options.Options):
         return _TILINGS[head_dim > 64, self.major == 8]
 
     def lean(self, head_dim: int) -> Tiling | None:
-        return Tiling(64, 64, 2 if head_dim <= 64 else 1) if head_dim < 256 else self.offers(256)[0]
+        return Tiling(64, 64, 2 if head_dim <= 64 else 1) if head_dim < 256 else self.offers(256)[1]
 
     def scores(self, *pairs: tuple[jax.Array | Ref, Ref]) -> jax.Array:
         rows, columns = (x.shape[0] for x in pairs[0])

@@ -127,7 +127,7 @@ class SweepTest(absltest.TestCase):
         steps = suite.run(folder, "mosaic", seconds=600)
         saved = (folder / "results.jsonl").read_text().splitlines()
         self.assertEqual([json.loads(line) for line in saved], steps)
-        self.assertLen(steps, 1 + 3 + len(op.GPU_CASES) + 1)
+        self.assertLen(steps, 1 + 3 + len(op.GPU_CASES) + 2)
         self.assertIn("random-llama-3.1-8b", self.calls[-1])
         self.assertIn("[128, 64, 6]", self.calls[-1])
         self.assertEqual(self.tiling("bfloat16", 128, 4, 8192), (128, 64, 6))

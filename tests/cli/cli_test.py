@@ -1,12 +1,17 @@
+import contextlib
+import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 from unittest import mock
 
 from absl.testing import absltest, parameterized
 
-from anchor_jax.system import files, processes
+from anchor_jax.evaluation import jobs
+from anchor_jax.models import Tokenizer
+from anchor_jax.system import files, processes, terminal
 from tests import support
 
 TEXT = "Première ligne — 1.\nSecond\x0f line.\n"
@@ -34,6 +39,94 @@ class FilesTest(parameterized.TestCase):
         path.write_bytes(data)
         with self.assertRaisesRegex(ValueError, message):
             files.read_text(path)
+
+    def test_limits(self):
+        path = support.scratch(self) / "big"
+        path.write_text(json.dumps({"input": "x" * files.MOST_LINE}))
+        with self.assertRaisesRegex(ValueError, "line 1 is over 8,000,000 characters"):
+            next(files.read_records(path))
+        os.truncate(path, files.MOST_BYTES + 1)
+        with self.assertRaisesRegex(ValueError, "over 512 MiB"):
+            files.read_text(path)
+
+    def test_output_stays_text_in_any_encoding(self):
+        stream = io.TextIOWrapper(io.BytesIO(), "cp1252")
+        with contextlib.redirect_stdout(stream), terminal.plain_output():
+            print("é → \x1b[2J\x9b\tdone", flush=True)
+        self.assertEqual(stream.buffer.getvalue(), b"\xe9 \\u2192 \\u001b[2J\\u009b\tdone\n")
+
+
+class AskingTest(absltest.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.document, self.cache = (support.scratch(self) / x for x in ("doc", "cache"))
+        self.document.write_text("The tide comes in twice a day. " * 6)
+        self.flags = (
+            "--model",
+            support.tiny_folder(),
+            "--max-new-tokens=4",
+            "--file",
+            self.document,
+        )
+
+    def chat(self, lines, *more):
+        with mock.patch.object(sys, "stdin", io.StringIO(lines)):
+            status, out, err = support.command("chat", *self.flags, "--json", *more)
+        return status, [json.loads(line) for line in out.splitlines()], err
+
+    def test_chat_survives_an_empty_question_and_a_full_context(self):
+        status, answers, err = self.chat(f"Why?\r\n\n{'x' * 5000}\nWhy?\n/reset\nWhy?")
+        self.assertEqual((status, [x["question"] for x in answers]), (1, ["Why?"] * 3))
+        self.assertRegex(err, "(?s)question is empty.*more than the model's context of 4,096")
+        self.assertEqual(answers[0]["tokens"], answers[2]["tokens"])
+        self.assertNotEqual(answers[0]["logprobs"], answers[1]["logprobs"])
+
+    def test_a_cache_skips_the_prefill_and_notices_a_change(self):
+        def generate(*more):
+            status, out, err = support.command("generate", *self.flags, "--json", "Why?", *more)
+            return json.loads(out)["tokens"] if status == 0 else None, err
+
+        want, _ = generate()
+        self.assertEqual(self.chat("Why?", "--cache", self.cache)[1][0]["tokens"], want)
+        got, err = generate("--cache", self.cache)
+        self.assertEqual((got, "Writing" in err), (want, False))
+
+        self.document.write_text("The tide comes in twice a day. " * 5 + "Or once.")
+        got, err = generate("--cache", self.cache)
+        self.assertEqual(got, generate()[0])
+        self.assertRegex(err, "document has changed.* ran 10 tokens")
+        self.cache.write_bytes(cut := self.cache.read_bytes()[:-50])
+        self.assertIn("is cut off", generate("--cache", self.cache)[1])
+        self.assertEqual(self.cache.read_bytes(), cut)
+
+    def test_a_huge_text_is_not_tokenized_whole(self):
+        self.document.write_text("word " * 6_000_000)
+        with mock.patch.object(
+            Tokenizer, "encode", autospec=True, side_effect=Tokenizer.encode
+        ) as spy:
+            found = support.command_json("prefill", *self.flags[:2], self.document, "--tokens=64")
+            status, _, err = support.command("generate", *self.flags, "Why?")
+        self.assertEqual((found["tokens"], status, "context of 4,096" in err), (64, 1, True))
+        self.assertLess(max(len(call.args[1]) for call in spy.call_args_list), 10**5)
+
+    def test_a_name_with_dollars_is_text_in_a_plot(self):
+        model = shutil.copytree(support.tiny_folder(), self.cache.parent / "run_$5_to_$10")
+        flags = ("--tasks=fidelity", "--tokens=64", "--plots", self.document.parent)
+        with mock.patch.object(jobs, "decide", return_value=None):
+            self.assertEqual(support.command("eval", "--model", model, *flags)[0], 0)
+        self.assertTrue((self.document.parent / "error-by-head.png").exists())
+
+    def test_absurd_sizes_are_refused_with_their_limit(self):
+        for words in (
+            ("prefill", f"--tokens={10**12}"),
+            ("eval", f"--cases={10**12}"),
+            ("generate", "Why?", f"--chunk-size={10**12}"),
+            ("tune", "--train=a", "--out=b", f"--rank={10**12}"),
+            ("prefill", "--config-overrides", '{"a":' * 20000),
+        ):
+            status, _, err = support.command(*words)
+            self.assertEqual(status, 2)
+            self.assertRegex(err, r"must be at most [\d,]+|nested over 100 deep")
 
 
 class CommandTest(parameterized.TestCase):

@@ -1,11 +1,14 @@
 """Writes the tiny checkpoints and the golden values in this folder, with transformers.
 
-pip install torch==2.13.0 transformers==5.27.1 && python tests/data/make_golden.py
+pip install torch==2.13.0 transformers==5.27.1 lm_eval==0.4.13 accelerate
+python tests/data/make_golden.py
 """
 
 import json
+import tempfile
 from pathlib import Path
 
+import local_tasks
 import numpy as np
 import torch
 import transformers
@@ -22,6 +25,37 @@ FAMILIES = {
     "qwen3": ("qwen3", {"head_dim": 16}, {}),
     "mistral": ("mistral", {"head_dim": 12, "sliding_window": None}, {}),
 }
+WINDOW = {"sliding_window": 24}
+LONG_ROPE = {"rope_type": "longrope", "partial_rotary_factor": 0.75}
+LONG_ROPE |= {"short_factor": [1.0, 1.1, 1.3], "long_factor": [1.2, 3.0, 9.0]}
+LOCAL = {"sliding_attention": {"rope_type": "default", "rope_theta": 100.0}}
+QWEN_WINDOW = WINDOW | {"use_sliding_window": True, "max_window_layers": 1}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+# These have several kinds of layer, or of sequence, so they get more values: see `tiny`.
+LONG_CONTEXT = {
+    "gemma3": (
+        "gemma3_text",
+        WINDOW
+        | {
+            "num_hidden_layers": 4,
+            "sliding_window_pattern": 3,
+            "head_dim": 16,
+            "query_pre_attn_scalar": 24,
+        },
+        LOCAL | {"full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 500.0}},
+    ),
+    "phi3": ("phi3", ORIGINAL, LONG_ROPE),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "tie_word_embeddings": False}, {}),
+    "olmo3": (
+        "olmo3",
+        WINDOW | {"num_hidden_layers": 4},
+        LOCAL
+        | {"full_attention": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 500.0} | ORIGINAL},
+    ),
+    "qwen3_moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True, "head_dim": 8}, {}),
+    "mistral_window": ("mistral", WINDOW, {}),
+    "qwen2_window": ("qwen2", QWEN_WINDOW, {}),
+}
 MESSAGES = [{"role": "user", "content": "\nExplain in two sentences why the sky is blue."}]
 
 
@@ -37,17 +71,27 @@ def tiny(name, family, settings, rope):
         "max_position_embeddings": 256,
         "rope_parameters": {"rope_type": "default", "rope_theta": 500.0} | rope,
     }
+    if name in LONG_CONTEXT:
+        shape |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
+        shape |= {"rope_parameters": rope} if "full_attention" in rope else {}
     config = transformers.AutoConfig.for_model(family, **(shape | settings))
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     for label, weight in model.named_parameters():
         weight.normal_(1.0 if "norm" in label else 0.0, 0.25)
         weight.copy_(weight.bfloat16())  # Exact in the 16 bits that it is stored in.
     tokens = torch.randint(48, (1, 200))
-    logits = model(tokens).logits[0, ::8]
+    golden = {"tokens": tokens, "logits": model(tokens).logits[0, ::8]}
+    if name in LONG_CONTEXT:  # Under LongRoPE, a prefix's logits are not those of the whole.
+        golden["lasts"] = torch.stack(
+            [model(tokens[:, :n]).logits[0, -1] for n in (60, 64, 65, 200)]
+        )
+        golden["greedy"] = model.generate(tokens[:, :60], do_sample=False, max_new_tokens=12)[
+            0, 60:
+        ]
     model.bfloat16().save_pretrained(
         HERE / name, max_shard_size="20KB" if name == "qwen2" else "1GB"
     )
-    np.savez(HERE / name / "golden.npz", tokens=tokens.numpy(), logits=logits.numpy())
+    np.savez(HERE / name / "golden.npz", **{k: x.numpy() for k, x in golden.items()})
 
 
 def smollm2():
@@ -64,8 +108,15 @@ def smollm2():
     (HERE / "smollm2.json").write_text(json.dumps(golden) + "\n")
 
 
+def harness():
+    with tempfile.TemporaryDirectory() as folder:
+        found = local_tasks.responses("hf", f"pretrained={SMOLLM2},dtype=float32", Path(folder))
+    (HERE / "harness.json").write_text(json.dumps(found) + "\n")
+
+
 if __name__ == "__main__":
     with torch.no_grad():
-        for name, settings in FAMILIES.items():
+        for name, settings in (FAMILIES | LONG_CONTEXT).items():
             tiny(name, *settings)
         smollm2()
+        harness()

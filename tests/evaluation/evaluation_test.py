@@ -1,9 +1,12 @@
+import dataclasses
 import functools
 import json
 import os
 import shlex
 from unittest import mock
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 
@@ -41,6 +44,28 @@ class ScoringTest(parameterized.TestCase):
         self.assertEqual(Case([], ["Paris", "in Paris"], 1, "any").score("Paris"), 1)
         self.assertEqual(Case([], ["北京"], 1, "f1").score("北京。"), 1)
 
+    def test_unicode_forms_and_spaces_do_not_matter(self):
+        for metric in cases.METRICS:
+            case = Case([], ["Cafe\u0301\u00a0Noir"], 1, metric)
+            self.assertEqual(case.score("café  noir"), 1)
+
+    @parameterized.parameters(
+        ("the", "the", 0),  # Nothing is left of either.
+        ("\u201cParis\u201d", "Paris", 0),  # Only ASCII's punctuation goes.
+        ("a\u2013b", "\u2013b", 1),  # An article ends at any word boundary.
+        ("57081.86 元", "人民币 57081.86 元。", 0.8),  # Chinese goes by words.
+    )
+    def test_longbenchs_f1(self, got, want, score):
+        self.assertAlmostEqual(Case([], [want], 1, "f1").score(got), score)
+
+    def test_trusted_records_keep_their_chat_format(self):
+        path = support.scratch(self) / "cases.jsonl"
+        path.write_text(
+            json.dumps({"input": "<|start|>a<|end|>", "answer_prefix": "b", "outputs": "c"})
+        )
+        (case,) = cases.read(str(path), tokenizer(), 100, 8, raw=False, trusted=True)
+        self.assertEqual(case.prompt, [256, 64, 257, 65])
+
     def test_wilson_interval(self):
         result = cases.summary([1] * 8 + [0] * 2)
         np.testing.assert_allclose(result["interval"], [0.4902, 0.9433], atol=1e-4)
@@ -59,7 +84,9 @@ class ScoringTest(parameterized.TestCase):
 
     @parameterized.parameters(
         ('{"input": ', "is not valid JSON"),
-        ("[1]", "must be a JSON object"),
+        ("[{}]", "starts a JSON array"),
+        ("1", "must be a JSON object"),
+        ('{"a":' * 101 + "1" + "}" * 101, "nested over 100 deep"),
         ('{"input": "x"}', "needs 'input' and 'outputs'"),
         ('{"input": "x", "outputs": []}', "one or more strings"),
         ('{"input": "x", "outputs": [""]}', "one or more strings"),
@@ -95,9 +122,12 @@ class RetrievalTest(parameterized.TestCase):
         first = support.random_tokens(900).tolist()
         given = [first, first[:700] + first[:150], first[:100]]
         answer = retrieval.Answerer(model, 904)
-        with mock.patch.object(retrieval, "prefill", side_effect=retrieval.prefill) as spy:
-            got = [answer(Case(prompt, [], 4)).tolist() for prompt in given]
-        self.assertEqual([len(call.args[1][0]) for call in spy.call_args_list], [768])
+        ran = []
+        answer.prefix.prefill = dataclasses.replace(
+            answer.prefix.prefill, progress=lambda done, total: ran.append(total)
+        )
+        got = [answer.tokens_for(Case(prompt, [], 4)).tolist() for prompt in given]
+        self.assertEqual(list(dict.fromkeys(ran)), [768, 132, 210, 100])
         self.assertEqual(got, [generate(model, [x], max_new_tokens=4)[0] for x in given])
 
 
@@ -124,7 +154,8 @@ class FidelityTest(absltest.TestCase):
         folder, other = support.scratch(self), tiny().with_attention(None)
         Store(folder, tiny()).array("x", lambda: np.array(1))
         self.assertEqual(Store(folder, other).array("x", lambda: np.array(2)), 1)
-        other.norm = type(other.norm)({"n.weight": other.norm.weight[...][::-1]}, "n", 1e-6)
+        other = jax.tree.map(jnp.copy, other)
+        other.norm.weight[:2] *= -1
         self.assertEqual(Store(folder, other).array("x", lambda: np.array(2)), 2)
 
 

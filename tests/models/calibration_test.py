@@ -90,8 +90,8 @@ class FileTest(parameterized.TestCase):
         ({"budgets": [[np.nan] * 8] * 2}, "layer 0 of budgets"),
         ({"budgets": [[0] * 8] * 2}, "above 0"),
         ({"budgets": [["1"] * 8] * 2}, "layer 0 of budgets"),
-        (PATH.read_text()[:200], "not JSON"),
-        ("[" * 20000, "not JSON"),
+        (PATH.read_text()[:200], "not valid JSON"),
+        ("[" * 20000, "nested over 100 deep"),
         (2**20, "over 1 MiB"),
     )
     def test_a_bad_file_is_named(self, change, message):

@@ -80,19 +80,10 @@ class RefusalTest(parameterized.TestCase):
             Llama.from_pretrained(self.folder, **options)
 
     @parameterized.parameters(
-        ({"model_type": "mistral", "sliding_window": 512}, "active sliding_window"),
-        (
-            {
-                "model_type": "qwen2",
-                "use_sliding_window": True,
-                "sliding_window": 9,
-                "max_window_layers": 1,
-            },
-            "sliding_window",
-        ),
-        ({"model_type": "mixtral", "num_local_experts": 8}, "num_local_experts"),
+        ({"sliding_window": 512}, "active sliding_window"),
+        ({"model_type": "mixtral", "num_local_experts": 8}, "model_type 'mixtral'"),
         ({"model_type": "gemma"}, "model_type 'gemma'"),
-        ({"rope_scaling": {"rope_type": "longrope"}}, "RoPE type 'longrope'"),
+        ({"rope_scaling": {"rope_type": "dynamic"}}, "RoPE type 'dynamic'"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "needs low_freq_factor"),
         ({"rope_scaling": {"factor": 8}}, "'factor' is not supported with type 'default'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

@@ -59,7 +59,6 @@ class ConfigTest(parameterized.TestCase):
     @parameterized.parameters(
         ({"hiden_size": 3}, "hiden_size"),
         ({"num_key_value_heads": 3}, "must divide"),
-        ({"model_type": "mistral"}, "active sliding_window of 4096"),
         ({"sliding_window": 8}, "active sliding_window of 8"),
         ({"rope_scaling": {"type": "default"}, "rope_parameters": {"rope_theta": 9}}, "not both"),
         ({"tie_word_embeddings": "false"}, "must be true or false"),
@@ -185,12 +184,6 @@ class SavingTest(parameterized.TestCase):
             with self.assertRaisesRegex(ValueError, message):
                 model.save_pretrained(folder)
         self.assertFalse(folder.exists())
-
-    def test_a_window_that_yarn_would_reach_is_not_saved(self):
-        limits = {"sliding_window": 256, "max_position_embeddings": 256}
-        yarn = {"rope_type": "yarn", "factor": 4.0}
-        config = LlamaConfig(model_type="mistral", rope_scaling=yarn, **limits, **SIZES)
-        self.assertEqual(LlamaConfig.from_dict(config.to_dict()).rope_scaling, config.rope_scaling)
 
 
 class FamilyTest(absltest.TestCase):

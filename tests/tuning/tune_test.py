@@ -131,6 +131,24 @@ class TuneTest(parameterized.TestCase):
         self.assert_refused("not empty", *arguments(other))
         self.assertEqual([x.name for x in other.iterdir()], ["fewer.jsonl"])
 
+    def test_a_finished_folder_is_checked_against_its_base_and_for_damage(self):
+        out = shutil.copytree(finished("lora")[0], support.scratch(self) / "out")
+        base = shutil.copytree(support.tiny_folder(), support.scratch(self) / "base")
+        again, before = arguments(out, *FLAGS["lora"], "--model", base), contents(out)
+        (base / "config.json").write_text(json.dumps(support.TINY | {"rope_theta": 5}))
+        self.assert_refused("another run.* rope_theta 10000.0, not 5", *again)
+        self.assertEqual(contents(out), before)
+        (out / tuned.FROZEN).write_bytes(before[tuned.FROZEN][:-9])
+        self.assert_refused("frozen.safetensors is truncated", *arguments(out, *FLAGS["lora"]))
+
+    def test_export(self):
+        out = support.scratch(self)
+        status, said, _ = support.command("export", "--model", finished("lora")[0], "--out", out)
+        self.assertEqual((status, "4-bit weights" in said), (0, True))
+        self.assertTrue(
+            (out / "adapter_config.json").exists() and (out / "base/tokenizer.json").exists()
+        )
+
     def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(self):
         out = support.scratch(self)
         words = arguments(out, "--lr", 1e30, "--batch-size", 4, "--save-every", 1)

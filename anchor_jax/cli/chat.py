@@ -1,0 +1,59 @@
+"""Ask many questions, about a document if one is given. It is prefilled once.
+
+Each line from the terminal or a pipe is a question. /reset forgets the earlier turns and keeps the
+document. On a terminal, Ctrl-C stops an answer, and Ctrl-D ends the chat.
+"""
+
+import argparse
+import json
+import sys
+
+from anchor_jax.cli import asking
+from anchor_jax.system import files, progress
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    asking.add_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.file == "-":
+        raise ValueError("the questions come from standard input, so --file must name a file")
+    asker, has_failed = asking.Asker(args, "?", shows_progress=True), False
+    if args.file is not None and not args.cache:
+        progress.note(f"Prefilling {asker.first_tokens:,} tokens...")
+        asker.conversation.prefill()
+    is_terminal = sys.stdin.isatty()
+    while line := _next_line(is_terminal):
+        try:
+            if (question := line.lstrip("\ufeff").strip()) == "/reset":
+                asker.conversation.messages.clear()
+                continue
+            if not question:
+                progress.note("The question is empty, so it was skipped.")
+                continue
+            answer = asker.answer(question)
+            if args.json:
+                print(json.dumps({"question": question, **answer}), flush=True)
+        except ValueError as error:
+            progress.note(
+                f"anchor-jax: error: {error}. Nothing has changed; /reset forgets the turns."
+            )
+            has_failed = True
+        except KeyboardInterrupt:
+            if not is_terminal:
+                raise
+            asker.meter.close()
+            progress.note("\nInterrupted. The chat goes on; Ctrl-D ends it.")
+    return int(has_failed and not is_terminal)
+
+
+def _next_line(is_terminal: bool) -> str:
+    if is_terminal:
+        print("> ", end="", file=sys.stderr, flush=True)
+    line = sys.stdin.readline(files.MOST_LINE + 1)
+    if len(line) > files.MOST_LINE:
+        raise ValueError(f"a question is over {files.MOST_LINE:,} characters, the limit for a line")
+    if "\0" in line:
+        raise ValueError("the questions must be text in the terminal's encoding, such as UTF-8")
+    return line

@@ -1,0 +1,53 @@
+"""Safetensors files, and hashes of arrays."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+
+def open_file(path: Path) -> Any:
+    try:
+        return safetensors.safe_open(path, "numpy")
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is truncated, or is not a safetensors file: {error}") from error
+
+
+def write(path: Path, tensors: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
+    """Atomically, and with no copy of the tensors as bytes."""
+    # A folder, since the library has a temporary file of its own, which a kill would leave behind.
+    staged = path.parent / ".partial" / path.name
+    staged.parent.mkdir(exist_ok=True)
+    try:
+        # The library would write the bytes of a view as they lie.
+        whole = {name: np.require(x, requirements="C") for name, x in tensors.items()}
+        safetensors.numpy.save_file(whole, staged, metadata)
+        staged.chmod(staged.parent.stat().st_mode & 0o666)  # The library ignores the umask.
+        with staged.open("r+b") as file:
+            os.fsync(file.fileno())
+        staged.replace(path)
+    except safetensors.SafetensorError as error:
+        raise OSError(f"{path} could not be written: {error}") from error
+    finally:
+        shutil.rmtree(staged.parent, ignore_errors=True)
+
+
+def read(path: Path, name: str) -> np.ndarray:
+    # Opened anew each time, so that the pages of earlier tensors do not stay mapped.
+    with open_file(path) as file:
+        return file.get_tensor(name)
+
+
+def digest(arrays: Iterable[Any]) -> str:
+    """SHA-256 of their types, shapes and bytes. The host holds one slice at a time."""
+    found = hashlib.sha256()
+    for x in arrays:
+        found.update(f"{x.dtype}{x.shape}".encode())
+        for part in (x[i] for i in range(len(x))) if x.ndim > 2 else [x]:
+            found.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
+    return found.hexdigest()

@@ -1,0 +1,126 @@
+"""The parts of a decoder layer. Their weights are shaped as in the checkpoint."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from anchor_jax.core.online_softmax import precision_for
+from anchor_jax.models import parallel
+from anchor_jax.models.config import LlamaConfig
+from anchor_jax.models.families.family import Tensor
+from anchor_jax.models.weights import quantized
+from anchor_jax.models.weights.checkpoint import Weights
+from anchor_jax.models.weights.quantized import Quantized
+
+_ROWS = 4096
+
+
+def project(x: jax.Array, weight: jax.Array, dtype: Any = None) -> jax.Array:
+    return jnp.einsum(
+        "...i,oi->...o", x, weight, precision=precision_for(x.dtype), preferred_element_type=dtype
+    )
+
+
+def by_rows(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """Bounds float32 sums, which for a long prompt would be the largest arrays of the pass."""
+    rows = x.reshape(-1, x.shape[-1])
+    if len(rows) <= _ROWS:
+        return function(x)
+    return jax.lax.map(function, rows, batch_size=_ROWS).reshape(*x.shape[:-1], -1)
+
+
+class Linear(nnx.Module):
+    """Its weight is an array or `Quantized`, and may have a float32 low-rank adapter."""
+
+    def __init__(self, weights: Weights, name: str, tensor: Tensor, axis: str | None) -> None:
+        def optional(kind: str) -> Any:
+            value = weights.get(f"{name}.{kind}")
+            return nnx.data(None if value is None else nnx.Param(value))
+
+        self.name, self.split, self.axis = name, tensor.split, axis
+        self.of_experts = bool(tensor.experts)
+        weight = weights[f"{name}.weight"]
+        self.weight = nnx.data(weight if isinstance(weight, Quantized) else nnx.Param(weight))
+        self.bias, self.lora_a, self.lora_b = map(optional, ("bias", "lora_a", "lora_b"))
+
+    def specs(self) -> "Linear":
+        """With a `PartitionSpec` in place of each array."""
+        if self.axis is not None and quantized.has_offset(self.weight):
+            # Each device would draw the same perturbation for its own piece of a matrix.
+            raise ValueError("the integers of a model on a mesh cannot be tuned; tune adapters")
+        return jax.tree.map_with_path(
+            lambda path, _: parallel.spec_of(self.split, path[0].name, self.axis, self.of_experts),
+            self,
+        )
+
+    @property
+    def has_small_terms(self) -> bool:
+        """They join the sum before it is rounded to 16 bits, or they would be lost."""
+        return quantized.has_offset(self.weight) or self.lora_a is not None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        weight = self.weight
+        terms = quantized.terms(weight) if isinstance(weight, Quantized) else [weight[...]]
+        terms = [term.astype(x.dtype) for term in terms]
+        sum_over = self.axis if self.split == "inputs" and not self.of_experts else None
+
+        def summed(x: jax.Array) -> jax.Array:
+            parts = [project(x, term, jnp.float32) for term in terms]
+            if self.lora_a is not None:
+                inputs = x.shape[-1] * (1 if sum_over is None else jax.lax.axis_size(sum_over))
+                low = project(x.astype(jnp.float32), self.lora_a[...]) / math.sqrt(inputs)
+                parts.append(project(low, self.lora_b[...]))
+            return sum(parts[1:], parts[0]).astype(x.dtype)
+
+        y = by_rows(summed, x) if self.has_small_terms else project(x, terms[0])
+        y = y if sum_over is None else jax.lax.psum(y, sum_over)
+        return y if self.bias is None else y + self.bias[...].astype(y.dtype)
+
+
+class RMSNorm(nnx.Module):
+    """Multiplies by `gain * (offset + weight)`."""
+
+    def __init__(self, weights: Weights, name: str, config: LlamaConfig, gain: float = 1.0) -> None:
+        self.weight = nnx.Param(weights[f"{name}.weight"])
+        self.name, self.epsilon = name, config.rms_norm_eps
+        self.offset, self.gain = config.family.norm_offset, gain
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        wide = x.astype(jnp.float32)
+        wide *= jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.epsilon)
+        if self.offset or self.gain != 1:  # In 16 bits, the offset would round the weight away.
+            factors = self.gain * (self.offset + self.weight[...].astype(jnp.float32))
+            return (wide * factors).astype(x.dtype)
+        return wide.astype(x.dtype) * self.weight[...].astype(x.dtype)
+
+
+class NormOverHeads(RMSNorm):
+    """Of [..., heads, D] as one row, of which a mesh's `axis` may hold the other heads."""
+
+    def __init__(self, weights: Weights, name: str, config: LlamaConfig, axis: str | None) -> None:
+        super().__init__(weights, name, config)
+        self.axis = axis
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        wide, weight = x.astype(jnp.float32), self.weight[...].reshape(-1, *x.shape[-2:])
+        power = jnp.square(wide).mean((-2, -1), keepdims=True)
+        if self.axis is not None:
+            power = jax.lax.pmean(power, self.axis)
+        mine = weight[0 if self.axis is None else jax.lax.axis_index(self.axis)]
+        return (wide * jax.lax.rsqrt(power + self.epsilon) * mine).astype(x.dtype)
+
+
+class MLP(nnx.Module):
+    def __init__(self, linear: Callable[[str], Linear], config: LlamaConfig) -> None:
+        self.gate_proj, self.up_proj = linear("gate_proj"), linear("up_proj")
+        self.down_proj, self.is_gelu = linear("down_proj"), config.hidden_act.startswith("gelu")
+
+    def activated(self, x: jax.Array) -> jax.Array:
+        return jax.nn.gelu(x) if self.is_gelu else jax.nn.silu(x)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.down_proj(self.activated(self.gate_proj(x)) * self.up_proj(x))

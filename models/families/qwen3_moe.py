@@ -1,0 +1,44 @@
+"""Qwen3 MoE: Qwen3, in which each token goes through a few of many small MLPs."""
+
+from typing import Any
+
+from anchor_jax.models.families import llama
+from anchor_jax.models.families.family import Family, LayerSpec, Table, Tensor
+
+
+def layer(config: Any, _: int) -> LayerSpec:
+    if config.mlp_only_layers or config.decoder_sparse_step != 1 or config.mlp_bias:
+        raise ValueError(
+            "every layer must have experts, with no bias: mlp_only_layers, mlp_bias and a "
+            "decoder_sparse_step other than 1 are not supported"
+        )
+    if config.num_experts_per_tok > config.num_experts:
+        raise ValueError(
+            f"num_experts_per_tok must be at most num_experts, {config.num_experts}, "
+            f"got {config.num_experts_per_tok}"
+        )
+    window = config.sliding_window if config.use_sliding_window else None
+    return LayerSpec(llama.biased(config), qk_norm=True, has_experts=True, sliding_window=window)
+
+
+def weights(config: Any) -> Table:
+    hidden, wide, count = config.hidden_size, config.moe_intermediate_size, config.num_experts
+    expert = "model.layers.{}.mlp.experts.{}."
+    return llama.weights(config) | {
+        "router.weight": Tensor("model.layers.{}.mlp.gate.weight", (count, hidden)),
+        "gate_proj.weight": Tensor(expert + "gate_proj.weight", (wide, hidden), "outputs", count),
+        "up_proj.weight": Tensor(expert + "up_proj.weight", (wide, hidden), "outputs", count),
+        "down_proj.weight": Tensor(expert + "down_proj.weight", (hidden, wide), "inputs", count),
+    }
+
+
+_OWN = {
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": False,
+    "decoder_sparse_step": 1,
+    "mlp_only_layers": None,
+}
+_DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096, "num_key_value_heads": 4}
+FAMILY = Family("Qwen3MoeForCausalLM", _DEFAULTS | _OWN, layer, weights, entries=tuple(_OWN))

@@ -1,0 +1,37 @@
+"""One sequence's new text, which ends before the first of some strings."""
+
+from collections.abc import Iterable
+
+from anchor_jax.models.tokenizer import Pieces, Tokenizer
+
+
+def checked_stops(stop_strings: str | Iterable[str]) -> list[str]:
+    stops = [stop_strings] if isinstance(stop_strings, str) else list(stop_strings)
+    if not all(isinstance(x, str) and x for x in stops):
+        raise ValueError(f"stop_strings must be strings, none of them empty, got {stops!r}")
+    return stops
+
+
+class Answer:
+    def __init__(self, tokenizer: Tokenizer, stops: list[str]) -> None:
+        self._pieces, self._stops = Pieces(tokenizer), stops
+        self._certain, self._taken = "", 0
+        self.text, self.is_stopped = "", False
+
+    def add(self, token: int) -> None:
+        searched = max(len(self._certain) - max(map(len, self._stops), default=0), 0)
+        self._certain += self._pieces.add(token)
+        self.text = self._certain + self._pieces.rest()
+        if found := [at for x in self._stops if (at := self.text.find(x, searched)) >= 0]:
+            self.text, self.is_stopped = self.text[: min(found)], True
+
+    def take(self, has_ended: bool) -> str:
+        """The text since the last call, less what may yet change or turn out to start a stop."""
+        end = len(self.text)
+        if not has_ended:
+            starts = (
+                n for x in self._stops for n in range(len(x)) if self._certain.endswith(x[:n])
+            )
+            end = min(len(self._certain) - max(starts, default=0), end)
+        piece, self._taken = self.text[self._taken : end], max(end, self._taken)
+        return piece

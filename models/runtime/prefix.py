@@ -1,0 +1,147 @@
+"""One sequence's cache, which computes only what a prompt does not share with the one before."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from anchor_jax.core.cache import KVCache
+from anchor_jax.models.calibration import config_of
+from anchor_jax.models.decoder.llama import Llama
+from anchor_jax.models.runtime import cache as caches
+from anchor_jax.models.runtime import prompts
+from anchor_jax.models.runtime.generation import Generation, Request
+from anchor_jax.models.runtime.prefill import Prefill
+from anchor_jax.pallas_kernels.blocks import BLOCK
+
+
+class Score(NamedTuple):
+    logprobs: np.ndarray  # float32, one for each token of the continuation.
+    is_greedy: bool  # Whether every one of them was the likeliest.
+
+
+def score(
+    model: Llama,
+    prompt: Sequence[int],
+    continuations: Sequence[Sequence[int]],
+    *,
+    chunk_size: int | None = None,
+) -> list[Score]:
+    """How likely each continuation of one prompt is. It never builds [T, vocab].
+
+        yes, no = score(model, prompt, [[yes_token], [no_token]])
+
+    The prompt is prefilled once.
+    """
+    prefix = Prefix(model, Prefill(chunk_size=chunk_size))
+    return [prefix.score(prompt, continuation) for continuation in continuations]
+
+
+def common_start(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many tokens two prompts start with alike."""
+    length = min(len(first), len(second))
+    differs = np.append(np.asarray(first[:length]) != np.asarray(second[:length]), True)
+    return int(differs.argmax())
+
+
+def group_of(model: Llama) -> int:
+    return BLOCK * (4 if model.attention is None else config_of(model.attention).step)
+
+
+def chunk_for(model: Llama, length: int) -> int:
+    """Whole groups, which give the result of one pass: about 16 chunks, and none very small."""
+    return group_of(model) * max(2, prompts.bucket(length) // (16 * group_of(model)))
+
+
+class Prefix:
+    """Whenever it is interrupted, its cache holds the first `cache.lengths` of `_tokens`."""
+
+    def __init__(self, model: Llama, prefill: Prefill = Prefill()) -> None:  # noqa: B008 (frozen)
+        self.model, self.prefill = model, prefill
+        self.cache: KVCache | None = None
+        self._tokens: list[int] = []
+        self._generation: Generation | None = None
+
+    @property
+    def tokens(self) -> list[int]:
+        """Those in the cache."""
+        if self.cache is None or self.cache.keys.is_deleted():  # A step failed, and took it along.
+            return []
+        new = self._generation.tokens[0] if self._generation else []
+        return [*self._tokens, *new][: int(np.asarray(self.cache.lengths)[0])]
+
+    def hold(self, cache: KVCache | None, tokens: list[int]) -> None:
+        if self._generation is not None:
+            self._generation._release()
+        self.cache, self._tokens, self._generation = cache, tokens, None
+
+    def copy(self) -> "Prefix":
+        other, tokens = copy.copy(self), self.tokens
+        other._generation = None
+        other.hold(self.cache.copy() if self.cache and tokens else None, tokens)
+        return other
+
+    def read(self, tokens: Sequence[int], grain: int = 1, spare: int = 0) -> None:
+        """Makes the cache hold `tokens`, which a prompt will go on from.
+
+        Of what it held, it keeps a multiple of `grain`.
+        """
+        if rest := self._rest(tokens, len(tokens), grain):
+            run = dataclasses.replace(self._run(), is_whole=False, spare=spare)
+            run(self.model, *prompts.aligned(self.model.config, [rest], None), self.cache)
+
+    def generate(self, prompt: Sequence[int], request: Request) -> Generation:
+        rest = self._rest(prompt, len(prompt) - 1)
+        given = (*prompts.aligned(self.model.config, [rest], None), self.cache)
+        self._generation = Generation(self.model, request, self._run(), given, prompt)
+        return self._generation
+
+    def generate_each(self, batch: Sequence[Sequence[int]], request: Request) -> Generation:
+        """From copies of the cache, which is left with what the prompts share."""
+        longest = max(map(len, batch))
+        prompts.check_fits(self.model.config, longest)
+        shared = min(common_start(batch[0], x[:-1]) for x in batch)
+        self.read(batch[0][:shared], spare=longest - shared + request.max_new_tokens)
+        ids, mask = np.zeros((2, len(batch), longest - shared), np.int64)
+        for row, prompt in enumerate(batch):
+            ids[row, : len(prompt) - shared], mask[row, : len(prompt) - shared] = prompt[shared:], 1
+        copies = self.cache and caches.repeated(self.cache, len(batch))
+        given = (*prompts.aligned(self.model.config, ids, mask), copies)
+        return Generation(self.model, request, self.prefill, given, batch[0][:shared])
+
+    def score(self, prompt: Sequence[int], continuation: Sequence[int]) -> Score:
+        config = self.model.config
+        if np.ndim(prompt) != 1 or np.ndim(continuation) != 1 or not len(prompt):
+            raise ValueError("score takes one prompt's ids, not empty, and a list of continuations")
+        whole = prompts.aligned(config, [[*prompt, *continuation]], None)[0][0].tolist()
+        prompts.check_fits(config, len(whole) - 1)
+        if not len(continuation):
+            return Score(np.zeros(0, np.float32), True)
+        # The prompt's last block goes with a short continuation, so that both are dense.
+        first = max(min(len(prompt) - 1, len(whole) - 1 - BLOCK), 0)
+        if common_start(self.tokens, whole) < first:
+            self.read(whole[:first], spare=len(whole) - first)
+        rest = self._rest(whole[:-1], len(prompt) - 1)
+        given = (*prompts.aligned(config, [rest], None), self.cache)
+        chunks, _ = self._run().chunks(self.model, *given, then=whole[-1])
+        found = [[x[: chunk.counts[0]] for x in jax.device_get(chunk.result)] for chunk in chunks]
+        logprobs, is_greedy = (
+            np.concatenate(x)[-len(continuation) :] for x in zip(*found, strict=True)
+        )
+        if np.isnan(logprobs).any():
+            raise FloatingPointError(f"the model's logits are not finite in {self.model.dtype}")
+        return Score(logprobs, bool(is_greedy.all()))
+
+    def _rest(self, tokens: Sequence[int], most: int, grain: int = 1) -> list[int]:
+        """Cuts the cache to what it shares with `tokens`, and returns those that are left to run."""
+        prompts.check_fits(self.model.config, len(tokens))
+        shared = common_start(self.tokens, tokens[:most]) // grain * grain
+        self.hold(self.cache.truncate(shared) if self.cache and shared else None, list(tokens))
+        return self._tokens[shared:]
+
+    def _run(self) -> Prefill:
+        return dataclasses.replace(self.prefill, keep=functools.partial(setattr, self, "cache"))
