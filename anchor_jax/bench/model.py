@@ -40,8 +40,10 @@ LLAMA_8B = {
 }
 
 
-def random_model(config: LlamaConfig, dtype: np.dtype, implementation: Implementation) -> Llama:
-    model = Llama(config, implementation=implementation, dtype=dtype, rngs=nnx.Rngs(0))
+def random_model(
+    config: LlamaConfig, dtype: np.dtype, implementation: Implementation, mesh: Any = None
+) -> Llama:
+    model = Llama(config, implementation=implementation, mesh=mesh, dtype=dtype, rngs=nnx.Rngs(0))
     model.layers.self_attn.query.weight[...] *= 3  # Spreads the scores, to tell keys apart.
     return model
 

@@ -1,9 +1,11 @@
 """The `anchor-jax` command."""
 
 import argparse
+import contextlib
 import logging
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 
@@ -18,11 +20,12 @@ from anchor_jax.cli import (
     export,
     generate,
     harness,
+    options,
     prefill,
     selftest,
     tune,
 )
-from anchor_jax.system import progress, terminal
+from anchor_jax.system import cluster, progress, terminal
 from anchor_jax.system.paths import cache_dir
 from anchor_jax.testing.verify import MismatchError
 
@@ -56,7 +59,25 @@ def main(argv: Sequence[str] | None = None) -> int:
     _keep_compilations()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings(), terminal.plain_output():
+        status = _run(args)
+    except Exception:
+        if not cluster.is_joined():
+            raise
+        traceback.print_exc()
+        status = 1
+    return cluster.abandon(status) if status and cluster.is_joined() else status
+
+
+def _run(args: argparse.Namespace) -> int:
+    try:
+        options.join_cluster(args)
+        with contextlib.ExitStack() as stack:
+            if not cluster.is_first():
+                nowhere = stack.enter_context(open(os.devnull, "w"))
+                stack.enter_context(contextlib.redirect_stdout(nowhere))
+                stack.enter_context(contextlib.redirect_stderr(nowhere))
+            stack.enter_context(terminal.plain_output())
+            stack.enter_context(warnings.catch_warnings())
             warnings.showwarning = lambda message, *_, **__: progress.note(f"Warning: {message}")
             return _COMMANDS[args.command].run(args) or 0
     except KeyboardInterrupt:
@@ -72,10 +93,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except MemoryError:
         message = "out of memory; use fewer tokens or a smaller file"
     except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
         less = "a smaller --batch-size" if args.command == "tune" else "fewer tokens"
-        message = f"out of memory; use {less} or a 16-bit --dtype ({error})"
+        if "RESOURCE_EXHAUSTED" in str(error):
+            message = f"out of memory; use {less} or a 16-bit --dtype ({error})"
+        elif cluster.is_joined():
+            message = f"a step failed, perhaps because another process has ended: {error}"
+        else:
+            raise
     progress.note(f"anchor-jax: error: {message}")
     return 1
 

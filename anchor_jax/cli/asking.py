@@ -12,7 +12,7 @@ from anchor_jax.models.conversation import Prompts
 from anchor_jax.models.runtime.answer import checked_stops
 from anchor_jax.models.runtime.prefix import chunk_for
 from anchor_jax.models.runtime.sampling import Sampling
-from anchor_jax.system import files, progress
+from anchor_jax.system import cluster, files, progress
 
 _ENDINGS = {
     "max_new_tokens": "Stopped at --max-new-tokens {}.",
@@ -67,10 +67,13 @@ class Asker:
         self._sampling["stop_strings"] = checked_stops(args.stop)
         self._is_json, self.meter = args.json, progress.Meter("Prefilling")
         cache = args.cache and args.cache.expanduser()
+        if cache:
+            options.refuse_in_cluster("--cache")
         if cache and args.file is None:
             raise ValueError("--cache keeps a document's prefill, so give --file too")
         if cache and not cache.exists() and not os.access(cache.parent, os.W_OK):
             raise ValueError(f"--cache must be in a folder that can be written, got {cache}")
+        cluster.check_same(repr((question, self._sampling)).encode(), "the question")
         document = None if args.file is None else files.read_text(args.file)
         config, tokenizer = options.inspect_model(args)
         prompts = Prompts(

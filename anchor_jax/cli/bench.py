@@ -23,7 +23,7 @@ from anchor_jax.evaluation import texts
 from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.decoder.llama import checked_dtype
 from anchor_jax.models.runtime import prompts
-from anchor_jax.system import hardware, plotting, processes
+from anchor_jax.system import cluster, hardware, plotting, processes
 
 _SHAPE = ("tokens", "heads", "kv_heads", "head_dim")
 
@@ -77,6 +77,10 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--density must be at most 1, got {args.density}")
     if args.density is not None and args.theta is not None:
         raise ValueError("give --density or --theta, not both: --density sets theta")
+    if args.mesh and (
+        args.decode or args.sweep or args.suite or not (args.model or args.questions)
+    ):
+        raise ValueError("--mesh splits a whole prefill: give --model or --questions")
     if args.questions:
         return _questions(args)
     if args.calibration and (
@@ -89,6 +93,7 @@ def run(args: argparse.Namespace) -> int:
         return _decode(args)
     if args.sweep:
         return _sweep(args)
+    args.plot = args.plot if cluster.is_first() else None
     if args.plot:
         plotting.check_can_save(args.plot)
     if args.suite:
@@ -219,7 +224,9 @@ def _whole_model(args: argparse.Namespace) -> tuple[str, list[dict[str, Any]]]:
         prompts.check_fits(config, count)
         tokens = np.random.default_rng(0).integers(config.vocab_size, size=count, dtype=np.int32)
         backend = _configured(args, options.backend(args, config.head_dim), config.head_dim, count)
-        model = model_bench.random_model(config, checked_dtype(args.dtype), backend)
+        model = model_bench.random_model(
+            config, checked_dtype(args.dtype), backend, options.mesh(args)
+        )
     else:
         config, tokenizer = options.inspect_model(args)
         tokens = texts.first_tokens(texts.read(None), tokenizer, config, args.tokens)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from anchor_jax.cli import options
 from anchor_jax.evaluation import calibration, texts
-from anchor_jax.system import hardware, progress
+from anchor_jax.system import cluster, hardware, progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     clock, out = progress.Stopwatch(), args.out.expanduser()
-    if out.is_dir() or not os.access(out.parent, os.W_OK) or not out.parent.is_dir():
+    can_write = not out.is_dir() and os.access(out.parent, os.W_OK) and out.parent.is_dir()
+    if cluster.is_first() and not can_write:
         raise ValueError(f"--out must name a file in a folder that can be written, got {out}")
     if args.file and out.exists() and os.path.exists(args.file) and out.samefile(args.file):
         raise ValueError(f"--out would overwrite the text, {args.file}")
@@ -45,7 +46,8 @@ def run(args: argparse.Namespace) -> None:
     calibration.check_request(len(tokens), options.config(args).step, args.density, args.max_kl)
     model = options.load_model(args)
     found = calibration.run(model, tokens, args.density, args.max_kl, held_out)
-    found.calibration.save(out)
+    if cluster.is_first():
+        found.calibration.save(out)
 
     assert found.held_out is not None
     if args.json:

@@ -8,8 +8,8 @@ import argparse
 import json
 import sys
 
-from anchor_jax.cli import asking
-from anchor_jax.system import files, progress
+from anchor_jax.cli import asking, options
+from anchor_jax.system import cluster, files, progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,11 +19,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.file == "-":
         raise ValueError("the questions come from standard input, so --file must name a file")
+    if is_terminal := cluster.is_first() and sys.stdin.isatty():
+        options.refuse_in_cluster("a chat on a terminal")
     asker, has_failed = asking.Asker(args, "?", shows_progress=True), False
     if args.file is not None and not args.cache:
         progress.note(f"Prefilling {asker.first_tokens:,} tokens...")
         asker.conversation.prefill()
-    is_terminal = sys.stdin.isatty()
     while line := _next_line(is_terminal):
         try:
             if (question := line.lstrip("\ufeff").strip()) == "/reset":
@@ -51,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
 def _next_line(is_terminal: bool) -> str:
     if is_terminal:
         print("> ", end="", file=sys.stderr, flush=True)
-    line = sys.stdin.readline(files.MOST_LINE + 1)
+    line = cluster.from_first(sys.stdin.readline(files.MOST_LINE + 1) if cluster.is_first() else "")
     if len(line) > files.MOST_LINE:
         raise ValueError(f"a question is over {files.MOST_LINE:,} characters, the limit for a line")
     if "\0" in line:

@@ -11,7 +11,7 @@ from typing import Any
 from anchor_jax.cli import eval_report, options
 from anchor_jax.evaluation import cases, haystacks, jobs, texts
 from anchor_jax.evaluation.store import Store
-from anchor_jax.system import hardware, plotting, progress
+from anchor_jax.system import cluster, hardware, plotting, progress
 from anchor_jax.system.paths import cache_dir
 
 _TASKS = ("fidelity", *haystacks.TASKS)
@@ -75,6 +75,9 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("--trust-data goes with --data, and with no --template-variables")
     if args.plots and (args.data or args.max_kl):
         raise ValueError("--plots has nothing to draw for --data or --max-kl")
+    if args.compare is not None and args.mesh:
+        raise ValueError("--compare does not go with --mesh")
+    args.plots = args.plots if cluster.is_first() else None
     if args.plots:
         plotting.check_can_save(args.plots / "any.png")
     text = texts.read(args.file)

@@ -3,9 +3,14 @@
 import argparse
 import dataclasses
 import json
+import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import jax
+import numpy as np
 
 from anchor_jax import backends
 from anchor_jax.core.config import RULES, AnchorConfig, as_flags, with_defaults
@@ -14,9 +19,10 @@ from anchor_jax.models.calibration import Calibration, Setting, check_shape
 from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.decoder.llama import checked_dtype, read_config
 from anchor_jax.models.hub import Source
+from anchor_jax.models.weights import checkpoint
 from anchor_jax.models.weights.quantized import BITS
 from anchor_jax.op.checks import DTYPES
-from anchor_jax.system import files, progress
+from anchor_jax.system import cluster, files, progress
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MOST_COUNT = 2**24
@@ -71,6 +77,18 @@ def add_model(
         metavar="JSON",
         help="entries that replace config.json's, such as max_position_embeddings",
     )
+    devices = parser.add_argument_group("several devices")
+    devices.add_argument(
+        "--mesh",
+        type=_mesh_shape,
+        metavar="sequence=4,model=2",
+        help="split the tokens and the heads",
+    )
+    devices.add_argument(
+        "--coordinator", metavar="HOST:PORT", help="of process 0; Slurm needs none"
+    )
+    devices.add_argument("--num-processes", type=positive(int), metavar="N")
+    devices.add_argument("--process-id", type=int, metavar="I")
     attention = parser.add_argument_group("attention")
     attention.add_argument("--rule", choices=RULES, help="(variance)")
     if with_limit:
@@ -100,6 +118,45 @@ def add_model(
         choices=[*backends.BACKENDS, *backends.ALIASES],
         help="the best that fits",
     )
+
+
+def _mesh_shape(text: str) -> dict[str, int]:
+    pairs = [
+        re.fullmatch(r"\s*(sequence|model)\s*=\s*([1-9]\d{0,5})\s*", x) for x in text.split(",")
+    ]
+    shape = {x[1]: int(x[2]) for x in pairs if x}
+    if len(shape) != len(pairs):
+        raise argparse.ArgumentTypeError(f"must be like sequence=4,model=2 or model=2, got {text}")
+    return {"sequence": 1, "model": 1} | shape
+
+
+def join_cluster(args: argparse.Namespace) -> None:
+    """Only with --mesh: the tasks of a Slurm job may well be separate runs."""
+    given = [getattr(args, name, None) for name in ("coordinator", "num_processes", "process_id")]
+    if getattr(args, "mesh", None):
+        cluster.join(*given)
+    elif given != [None] * 3:
+        raise ValueError("several processes need --mesh, such as --mesh sequence=2")
+
+
+def refuse_in_cluster(what: str) -> None:
+    if cluster.is_joined():
+        raise ValueError(f"{what} takes one process, with any number of devices")
+
+
+def mesh(args: argparse.Namespace) -> jax.sharding.Mesh | None:
+    if args.mesh is None:
+        return None
+    count, there = math.prod(args.mesh.values()), jax.device_count()
+    if count > there or (count < there and cluster.is_joined()):
+        model = math.gcd(args.mesh["model"], there)
+        raise ValueError(
+            f"--mesh has {count} devices, and there are {there}; "
+            f"--mesh sequence={there // model},model={model} would work"
+        )
+    # The heads go to neighbouring devices, since they communicate the most.
+    devices = np.array(jax.devices()[:count]).reshape(*args.mesh.values())
+    return jax.sharding.Mesh(devices, tuple(args.mesh))
 
 
 def config(args: argparse.Namespace) -> AnchorConfig:
@@ -148,6 +205,7 @@ def inspect_model(args: argparse.Namespace) -> tuple[LlamaConfig, Tokenizer]:
     with progress.stage(f"Reading {args.model}"):
         shape = read_config(source(args), args.config_overrides)
         check_shape(chosen, shape)
+        checkpoint.check_mesh(shape, mesh(args), args.bits)
         backend(args, shape.head_dim)
         return shape, Tokenizer.from_pretrained(args.model, revision=args.revision)
 
@@ -161,6 +219,7 @@ def load_model(args: argparse.Namespace, name: str | Path | None = None) -> Llam
             args.implementation,
             args.config_overrides,
             bits=args.bits,
+            mesh=mesh(args),
             revision=None if name else args.revision,
         )
 

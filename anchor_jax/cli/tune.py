@@ -61,6 +61,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     clock, args.out = progress.Stopwatch(), args.out.expanduser()
+    options.refuse_in_cluster("tune")
+    if args.full and args.mesh:
+        raise ValueError("--full does not go with --mesh; tune adapters there")
     given = {name: x for name in vars(LORA) if (x := getattr(args, name)) is not None}
     settings = dataclasses.replace(FULL if args.full else LORA, **given)
     config, tokenizer = options.inspect_model(args)

@@ -95,11 +95,20 @@ def from_arrays(arrays: dict[str, np.ndarray], model: Any) -> KVCache:
 
 
 def written(
-    cache: KVCache, layer: jax.Array | int, mask: Mask, key: jax.Array, value: jax.Array
+    cache: KVCache,
+    layer: jax.Array | int,
+    mask: Mask,
+    key: jax.Array,
+    value: jax.Array,
+    axis: Any = None,
 ) -> KVCache:
-    """With the real rows of [B, T, K, D] in `layer`. The lengths move on with the last layer."""
+    """With the real rows of [B, T, K, D] in `layer`. The lengths move on with the last layer.
+
+    Along a mesh's `axis`, each device has a share of the cache and takes the rows that fall in it.
+    """
     positions = mask.start[:, None] + jnp.arange(key.shape[1])
-    slots = jnp.where(positions < mask.stop[:, None], positions, cache.capacity)
+    slots = positions - (0 if axis is None else jax.lax.axis_index(axis) * cache.capacity)
+    slots = jnp.where((positions < mask.stop[:, None]) & (slots >= 0), slots, cache.capacity)
     where = (layer, jnp.arange(len(key))[:, None], slots)
     return dataclasses.replace(
         cache,

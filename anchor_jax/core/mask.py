@@ -25,12 +25,15 @@ class Mask:
         start, stop: int32 [B]. A `start` that is known while tracing is a NumPy array.
         segments: int32 [B, S]: where each position's segment starts.
         sliding_window: How many keys before its own a row may see.
+        axis: In a `shard_map`, the mesh axis whose devices each hold a share of the query rows, in
+            order. Keys and values are whole.
     """
 
     start: Any
     stop: Any
     segments: Any = None
     sliding_window: int | None = dataclasses.field(default=None, metadata={"static": True})
+    axis: Any = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
     def causal(cls, counts: Any) -> "Mask":
@@ -53,6 +56,15 @@ class Mask:
 
     def of_sequence(self, batch: jax.Array | int) -> "Mask":
         return jax.tree.map(lambda x: x[batch], self)
+
+    @property
+    def shares(self) -> int:
+        return 1 if self.axis is None else lax.axis_size(self.axis)
+
+    def positions(self, length: int) -> jax.Array:
+        """[B, length], of the query rows that this device holds."""
+        first = 0 if self.axis is None else lax.axis_index(self.axis) * length
+        return self.start[:, None] + (first + jnp.arange(length))[None]
 
     def is_real(self, positions: jax.Array) -> jax.Array:
         return (positions >= self.start[..., None]) & (positions < self.stop[..., None])

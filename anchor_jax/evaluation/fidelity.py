@@ -65,7 +65,7 @@ def timed_prefill(model: Llama, tokens: np.ndarray, name: str) -> Prefill:
         for _ in range(2):  # A first run also loads the kernels, which matters if it is short.
             clock = progress.Stopwatch()
             hidden, density, logits = jax.block_until_ready(compiled(model, tokens))[:3]
-            if (seconds := clock.seconds) > 5:
+            if (seconds := clock.seconds) > 5 and jax.process_count() == 1:
                 break
     if not np.isfinite(logits).all():
         raise FloatingPointError(f"the {name} prefill's logits are not finite in {model.dtype}")

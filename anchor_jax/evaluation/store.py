@@ -24,11 +24,15 @@ class Store:
         self._written: set[Path] = set()
         self._is_writable = True
         shape = dataclasses.asdict(model.config)
+        if jax.process_count() > 1:
+            return
         with progress.stage("Hashing the weights"):
             weights = tensors.digest(jax.tree.leaves(model))
         self._model = (_VERSION, hardware.describe(), shape, model.dtype.name, weights)
 
     def array(self, question: Any, compute: Callable[[], np.ndarray]) -> np.ndarray:
+        if jax.process_count() > 1:  # They must all take every step, so none may skip one.
+            return compute()
         name = hashlib.sha256(repr((self._model, question)).encode()).hexdigest()[:32]
         path = self._folder / f"{name}.npy"
         if self._reuse or path in self._written:

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
@@ -105,6 +104,8 @@ class AnchorAttention(nnx.Module):
         self._scaling = nnx.static(frozen(rope_scaling))
         self._rope()  # Refuses bad parameters now.
         self.in_features: int | None = in_features
+        # In a `Llama`, the mesh axis that splits the cache and, unless decoding, the rows.
+        self._axis: str | None = None
         self.local_window_size = checks.checked_window(local_window_size)
         self.logits_soft_cap = checks.checked_positive("logits_soft_cap", logits_soft_cap)
         self.sink_logits: Any = nnx.data(None)
@@ -243,37 +244,52 @@ class AnchorAttention(nnx.Module):
         if head_thetas is not None and (self.config is None or attend_with is not None):
             raise ValueError("head_thetas selects stripes, so it needs a config and no attend_with")
         x = inputs_q if inputs_q.ndim == 3 else inputs_q.reshape(-1, *inputs_q.shape[-2:])
-        counts = _per_sequence("seq_lengths", seq_lengths, x.shape[1], x.shape[1], len(x)).clip(0)
+        axis, ways = self._axis, 1 if self._axis is None else jax.lax.axis_size(self._axis)
+        rows_axis, length = (None, x.shape[1]) if decode else (axis, x.shape[1] * ways)
+        rows = jnp.arange(x.shape[1]) + (
+            jax.lax.axis_index(rows_axis) * x.shape[1] if rows_axis else 0
+        )
+        counts = _per_sequence("seq_lengths", seq_lengths, length, length, len(x)).clip(0)
         if cache is not None and q_offset is None:
             caches.check_alive(cache)
             start = cache.lengths
         else:
             start = _per_sequence("q_offset", q_offset, 0, _MOST_POSITIONS, len(x))
-        is_real = jnp.arange(x.shape[1]) < counts[:, None]
+        is_real = rows[None] < counts[:, None]
         if seq_lengths is not None and self.config is None:
             x = jnp.where(is_real[..., None], x, 0)  # cuDNN needs finite padding.
         totals = start + counts
         if total_lengths is not None:
             totals = _per_sequence("total_lengths", total_lengths, 0, _MOST_POSITIONS, len(x))
-        query, key, value = self._project(x, start, totals)
+        query, key, value = self._project(x, start[:, None] + rows[None], totals)
+        if rows_axis is not None:
+            key, value = jax.lax.all_gather((key, value), rows_axis, axis=1, tiled=True)
 
         mask = Mask.causal(counts)
         if cache is not None:
-            layer, fits = _checked_place(cache, layer, key, start, counts)
+            layer, fits = _checked_place(cache, layer, key, start, counts, cache.capacity * ways)
             if total_lengths is None and (rope := self._rope()) and rope.switch is not None:
                 fits &= _on_one_side(start, totals, rope.switch)
             mask = Mask(start, start + counts)
-            cache = caches.written(cache, layer, mask, key, value)  # type: ignore[arg-type]
+            cache = caches.written(cache, layer, mask, key, value, axis)  # type: ignore[arg-type]
         ids_shape = (*inputs_q.shape[:-2], x.shape[1] if cache is None else cache.capacity)
         segments = checks.checked_segments(segment_ids, ids_shape)
-        mask = Mask(mask.start, mask.stop, segments, checks.checked_window(self.local_window_size))
+        mask = Mask(
+            mask.start,
+            mask.stop,
+            segments,
+            checks.checked_window(self.local_window_size),
+            rows_axis,
+        )
         logits = None if self.sink_logits is None else self.sink_logits[...]
         scoring = checks.checked_scoring(query, None, self.logits_soft_cap, logits)
         if decode and cache is not None:
-            out = attend_to_cache(query, cache, layer, mask, scoring)  # type: ignore[arg-type]
+            out = attend_to_cache(query, cache, layer, mask, scoring, axis)  # type: ignore[arg-type]
         else:
             if cache is not None and not mask.starts_at_zero:
                 key, value = cache.keys[layer], cache.values[layer]
+                if axis is not None:
+                    key, value = jax.lax.all_gather((key, value), axis, axis=1, tiled=True)
             out = self._attend(query, key, value, mask, scoring, head_thetas, attend_with)
         if seq_lengths is not None and (self.config is None or decode):
             out = jnp.where(is_real[..., None, None], out, 0)
@@ -291,7 +307,7 @@ class AnchorAttention(nnx.Module):
         return Rope.from_parameters(given, self.head_dim)
 
     def _project(
-        self, x: jax.Array, start: Any, totals: Any
+        self, x: jax.Array, positions: jax.Array, totals: Any
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         projected = [linear(x) for linear in (self.query, self.key, self.value)]
         widths = [math.prod(y.shape[2:]) for y in projected]
@@ -305,9 +321,7 @@ class AnchorAttention(nnx.Module):
         key = key if self.key_norm is None else self.key_norm(key)
         if rope := self._rope():
             # Or XLA would compute the sines again for every head.
-            tables = jax.lax.optimization_barrier(
-                rope.tables(start[:, None] + np.arange(x.shape[1]), totals)
-            )
+            tables = jax.lax.optimization_barrier(rope.tables(positions, totals))
             query, key = rotary.rotate(query, *tables), rotary.rotate(key, *tables)
         checks.check_arrays(query, key, value)
         return query, key, value
@@ -366,7 +380,7 @@ def _per_sequence(name: str, x: Any, default: int, most: int, batch_size: int) -
 
 
 def _checked_place(
-    cache: KVCache, layer: Any, key: jax.Array, start: Any, counts: Any
+    cache: KVCache, layer: Any, key: jax.Array, start: Any, counts: Any, room: int
 ) -> tuple[Any, jax.Array]:
     """Raises for what is known to be wrong. Returns the layer, and which sequences fit."""
     caches.check_alive(cache)
@@ -382,12 +396,12 @@ def _checked_place(
     if (known := checks.known_value(layer)) is not None and not 0 <= known < len(cache.keys):
         raise ValueError(f"layer must be from 0 to {len(cache.keys) - 1}, got {layer}")
     stop, gap = (checks.known_value(x) for x in (start + counts, start - cache.lengths))
-    if stop is not None and stop.max() > cache.capacity:
-        raise ValueError(f"{stop.max():,} tokens are more than the cache's {cache.capacity:,}")
+    if stop is not None and stop.max() > room:
+        raise ValueError(f"{stop.max():,} tokens are more than the cache's {room:,}")
     if gap is not None and gap.max() > 0:
         raise ValueError(
             f"q_offset must be at most the cache's lengths, {cache.lengths.tolist()}, "
             f"got {start.tolist()}: the rows would attend to keys that were never written"
         )
-    fits = (start >= 0) & (start <= cache.lengths) & (start + counts <= cache.capacity)
+    fits = (start >= 0) & (start <= cache.lengths) & (start + counts <= room)
     return layer, fits & (layer >= 0) & (layer < len(cache.keys))

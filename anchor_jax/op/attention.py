@@ -294,7 +294,7 @@ def _attend(
 ) -> Attended:
     out, lse, kept = gradient.attend(quarantine.cleaned(task), plan, implementation)
     if scoring is not None and scoring.sink_logits is not None:
-        is_real = jnp.arange(out.shape[1])[None] < (task.mask.stop - task.mask.start)[:, None]
+        is_real = task.mask.is_real(task.mask.positions(out.shape[1]))
         out, lse = scoring.with_sink_logits(out, lse)
         lse = jnp.where(is_real[..., None], lse, 0)
     return quarantine.spoilt(task, Attended(out, lse, kept))

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from anchor_jax.core.geometry import spanned
 from anchor_jax.core.mask import Mask, run_starts
 from anchor_jax.core.scoring import Scoring
+from anchor_jax.op.sharding import whole_along_tokens
 
 DTYPES = ("float32", "bfloat16", "float16")
 
@@ -125,6 +126,7 @@ def checked_segments(ids: ArrayLike | None, shape: tuple[int, ...]) -> jax.Array
             f"segment_ids must have shape {shape}, an id for each key, got {array.shape}"
         )
     array = array.reshape(-1, shape[-1])
+    array = whole_along_tokens(array) if known is None else array
     return run_starts(array[:, 1:] == array[:, :-1])
 
 
@@ -220,7 +222,9 @@ def mask_differs(selected: Mask, attended: Mask) -> jax.Array | None:
 
 def count_groups(queries: int, mask: Mask, size: int) -> int:
     known = mask.known_start
-    return spanned(queries, size, None if known is None else int((known % size).max()))
+    return spanned(
+        queries * mask.shares, size, None if known is None else int((known % size).max())
+    )
 
 
 def known_value(x: ArrayLike | None) -> np.ndarray | None:

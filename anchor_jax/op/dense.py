@@ -36,7 +36,7 @@ def dense_attention(
     everything = functools.partial(
         attend, query, key, value, mask, EVERYTHING, scoring=scoring, implementation=implementation
     )
-    if not mask.is_plain or not (scoring is None or scoring.is_plain):
+    if mask.axis or not mask.is_plain or not (scoring is None or scoring.is_plain):
         return everything().out
     portable = functools.partial(_tiled, start=jnp.asarray(mask.start), stop=mask.stop)
     is_square = mask.starts_at_zero and query.shape[1] == key.shape[1]

@@ -23,7 +23,7 @@ from anchor_jax.core.tasks import (
     Select,
     Task,
 )
-from anchor_jax.op import sharding
+from anchor_jax.op import sequence, sharding
 from anchor_jax.pallas_kernels.blocks import WORD
 
 _local = Primitive("anchor_attention")
@@ -35,15 +35,19 @@ dispatch.prim_requires_devices_during_lowering.add(_splittable)
 def run(task: Task, plan: Plan, implementation: backends.Implementation) -> Answer:
     if isinstance(implementation, backends.Backend) and implementation.has_callbacks:
         return implementation.answer(task, plan)
-    params: Any = {"plan": plan, "implementation": implementation}
+    local = functools.partial(_bind, _local, implementation=implementation)
+    if task.mask.axis is not None:
+        return sequence.spread(local, task, plan)
     if (mesh := sharding.mesh_of(task)).explicit_axes:
-        return sharding.explicit(functools.partial(_bind, _local, **params), task, mesh)
-    return _bind(_splittable if sharding.may_be_automatic(mesh) else _local, task, **params)
+        return sharding.explicit(local, task, plan, mesh)
+    if sharding.may_be_automatic(mesh):
+        return _bind(_splittable, task, plan, implementation=implementation)
+    return local(task, plan)
 
 
-def _bind(primitive: Primitive, task: Task, **params: Any) -> Answer:
+def _bind(primitive: Primitive, task: Task, plan: Plan, **params: Any) -> Answer:
     leaves, tree = jax.tree.flatten(task)
-    return sharding.answer_from(task, primitive.bind(*leaves, tree=tree, **params))
+    return sharding.answer_from(task, primitive.bind(*leaves, tree=tree, plan=plan, **params))
 
 
 def _eager(primitive: Primitive, *leaves: jax.Array, **params: Any) -> Sequence[jax.Array]:
@@ -86,10 +90,10 @@ def _lower(
         return mlir.lower_fun(flat)(context.replace(avals_in=plain), *operands)
 
 
-def _lower_splittable(context: Any, *operands: Any, tree: Any, **params: Any) -> Any:
+def _lower_splittable(context: Any, *operands: Any, tree: Any, plan: Plan, **params: Any) -> Any:
     def flat(*leaves: jax.Array) -> list[jax.Array]:
         local = functools.partial(_bind, _local, **params)
-        return jax.tree.leaves(sharding.automatic(local, tree.unflatten(leaves)))
+        return jax.tree.leaves(sharding.automatic(local, tree.unflatten(leaves), plan))
 
     return mlir.lower_fun(flat)(context, *operands)
 

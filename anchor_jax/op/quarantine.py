@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from anchor_jax.core.tasks import Attend, Attended
+from anchor_jax.op.sharding import whole_along_tokens
 
 
 def cleaned(task: Any) -> Any:
@@ -24,8 +25,8 @@ def spoilt(task: Attend, attended: Attended) -> Attended:
     (query, key, value, mask), (out, lse, kept) = task[:4], attended
     if mask.segments is None:
         return attended
-    positions = mask.start[:, None] + jnp.arange(query.shape[1])[None]
-    is_finite = (jnp.isfinite(key) & jnp.isfinite(value)).all(-1)
+    positions = mask.positions(query.shape[1])
+    is_finite = whole_along_tokens((jnp.isfinite(key) & jnp.isfinite(value)).all(-1))
     latest = lax.cummax(jnp.where(is_finite, -1, jnp.arange(key.shape[1])[None, :, None]), 1)
     latest = jnp.take_along_axis(latest, positions[..., None], 1, mode="clip")
     sees = (latest >= mask.firsts(positions)[..., None])[..., None]

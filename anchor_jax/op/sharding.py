@@ -1,5 +1,7 @@
-"""Runs the op on each device's own sequences and heads, with no communication."""
+"""Runs the op on each device's own sequences, heads and tokens. Only the last communicate."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,11 +14,11 @@ from anchor_jax.core.tasks import (
     Attended,
     Backward,
     Gradients,
+    Plan,
     Select,
     Task,
 )
-
-type Local = Callable[[Task], Answer]
+from anchor_jax.op.sequence import Local, spread
 
 
 def mesh_of(task: Task) -> Any:
@@ -38,24 +40,50 @@ def answer_from(task: Task, results: Sequence[jax.Array]) -> Answer:
     return results[0] if isinstance(task, Select) else Attended(*results)
 
 
-def _layout(task: Task, batch: Any, heads: Any, make: Callable[..., Any]) -> tuple[Any, Any]:
-    """`make(axes...)` for every input and result, given the axes of the batch and the heads."""
-    rows, lists = make(batch, None, heads, None), make(batch, heads, None, None)
-    per_row, per_head = make(batch, None, heads), make(batch, heads)
-    by_name = {"words": lists, "limit": per_head, "sink_logits": per_head}
+def whole_along_tokens(x: jax.Array) -> jax.Array:
+    """[B, T, ...], for what cannot be done to an explicitly sharded axis."""
+    sharding = jax.typeof(x).sharding
+    if len(sharding.spec) < 2 or sharding.spec[1] is None:
+        return x
+    return jax.reshard(x, sharding.update(spec=jax.P(sharding.spec[0], None, *sharding.spec[2:])))
+
+
+def _on_shard(local: Local, plan: Plan, tokens: Any, task: Task) -> Answer:
+    if tokens is None:
+        return local(task, plan)
+    answer = spread(local, task._replace(mask=dataclasses.replace(task.mask, axis=tokens)), plan)
+    if isinstance(answer, Gradients):
+        return Gradients(answer.query, *jax.lax.psum(answer[1:], tokens))
+    return answer
+
+
+def _layout(
+    task: Task, batch: Any, tokens: Any, heads: Any, make: Callable[..., Any]
+) -> tuple[Any, Any]:
+    """`make(axes...)` for every input and result, given the axes that split the query."""
+    rows, keys = make(batch, tokens, heads, None), make(batch, None, heads, None)
+    per_row, per_head = make(batch, tokens, heads), make(batch, heads)
+    lists = make(batch, heads, None, None)
+    by_name = {
+        "key": keys,
+        "value": keys,
+        "words": lists,
+        "limit": per_head,
+        "sink_logits": per_head,
+    }
     by_name |= {"lse": per_row, "delta": per_row}
     by_name["mask"] = jax.tree.map(lambda x: make(batch, *[None] * (x.ndim - 1)), task.mask)
     given = (None if x is None else by_name.get(name, rows) for name, x in task._asdict().items())
-    results = {Select: [lists], Backward: [rows] * 3}
+    results = {Select: [lists], Backward: [rows, keys, keys]}
     attended = [rows, per_row, make(batch, heads, None)]
     return type(task)(*given), answer_from(task, results.get(type(task), attended))
 
 
-def explicit(local: Local, task: Task, mesh: Any) -> Answer:
-    batch, length, heads, head_dim = jax.typeof(task.query).sharding.spec
-    if length is not None or head_dim is not None:
+def explicit(local: Local, task: Task, plan: Plan, mesh: Any) -> Answer:
+    batch, tokens, heads, head_dim = jax.typeof(task.query).sharding.spec
+    if head_dim is not None:
         raise ValueError(
-            "query may be sharded over batch and heads only, got "
+            "query may be sharded over batch, tokens and heads only, got "
             f"{jax.typeof(task.query).sharding.spec}; use jax.reshard first"
         )
     if task.key.shape[2] % _ways(mesh, heads):
@@ -63,33 +91,37 @@ def explicit(local: Local, task: Task, mesh: Any) -> Answer:
             f"query's heads are split {_ways(mesh, heads)} ways, which does not divide key's "
             f"{task.key.shape[2]} heads; repeat the KV heads, or split fewer ways"
         )
-    in_specs, out_specs = _layout(task, batch, heads, jax.P)
+    in_specs, out_specs = _layout(task, batch, tokens, heads, jax.P)
+    on_shard = functools.partial(_on_shard, local, plan, tokens)
     with jax.sharding.use_abstract_mesh(mesh):
-        return jax.shard_map(local, in_specs=(in_specs,), out_specs=out_specs, check_vma=False)(
+        return jax.shard_map(on_shard, in_specs=(in_specs,), out_specs=out_specs, check_vma=False)(
             jax.reshard(task, in_specs)
         )
 
 
-def automatic(local: Local, task: Task) -> Answer:
+def automatic(local: Local, task: Task, plan: Plan) -> Answer:
     leaves, tree = jax.tree.flatten(task)
 
-    def flat(*leaves: jax.Array) -> tuple[jax.Array, ...]:
-        return tuple(jax.tree.leaves(local(jax.tree.unflatten(tree, leaves))))
+    def flat(tokens: Any, *leaves: jax.Array) -> tuple[jax.Array, ...]:
+        return tuple(jax.tree.leaves(_on_shard(local, plan, tokens, tree.unflatten(leaves))))
 
     def partition(mesh: Any, arguments: Any, _: Any) -> tuple[Any, ...]:
-        batch, _, heads = (*arguments[0].sharding.spec, None, None, None)[:3]
-        if task.key.shape[2] % _ways(mesh, heads):
-            heads = None
-        ins, outs = _layout(task, batch, heads, lambda *axes: NamedSharding(mesh, jax.P(*axes)))
-        return mesh, flat, tuple(jax.tree.leaves(outs)), tuple(jax.tree.leaves(ins))
+        batch, tokens, heads = (*arguments[0].sharding.spec, None, None, None)[:3]
+        heads = None if task.key.shape[2] % _ways(mesh, heads) else heads
+        tokens = None if task.query.shape[1] % _ways(mesh, tokens) else tokens
+        ins, outs = _layout(
+            task, batch, tokens, heads, lambda *axes: NamedSharding(mesh, jax.P(*axes))
+        )
+        on_shard = functools.partial(flat, tokens)
+        return mesh, on_shard, tuple(jax.tree.leaves(outs)), tuple(jax.tree.leaves(ins))
 
-    # For Shardy, `b` and `h` tie the arrays' batch and heads together. Other axes are unrelated.
+    # For Shardy, `b`, `t` and `h` tie those axes of the arrays together. Others are unrelated.
     unrelated = (f"x{i}" for i in range(64))
     rule = " -> ".join(
         ", ".join(" ".join(axis or next(unrelated) for axis in spec) for spec in specs)
-        for specs in map(jax.tree.leaves, _layout(task, "b", "h", jax.P))
+        for specs in map(jax.tree.leaves, _layout(task, "b", "t", "h", jax.P))
     )
-    partitioned = custom_partitioning(flat)
+    partitioned = custom_partitioning(lambda *leaves: flat(None, *leaves))
     partitioned.def_partition(partition, sharding_rule=rule)
     return answer_from(task, partitioned(*leaves))
 

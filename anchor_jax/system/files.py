@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from anchor_jax.system import cluster
+
 MOST_BYTES, MOST_LINE, MOST_DEPTH = 512 << 20, 8_000_000, 100
 
 
@@ -27,6 +29,7 @@ def read_bytes(path: str | Path) -> bytes:
 def read_text(path: str | Path) -> str:
     """UTF-8, or UTF-16 or UTF-32 with a BOM, with any line ending."""
     data = read_bytes(str(path))
+    cluster.check_same(data, path)
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:

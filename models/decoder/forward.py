@@ -1,5 +1,6 @@
 """One pass over the layers, scanned so that compile time does not grow with depth."""
 
+import dataclasses
 import functools
 import math
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -49,7 +50,7 @@ def forward(
     if strategy is None and isinstance(model.attention, Calibration) and mode != "decode":
         strategy = sparse(model)
     axis = parallel.axis_of(model.mesh)
-    cache_specs = None if cache is None else parallel.cache_specs(axis)
+    cache_specs = None if cache is None else parallel.cache_specs(model.mesh)
     by_head: Any = jax.P(None, None, axis)
     whole: Any = jax.P()
     model_specs = jax.tree.map(
@@ -57,13 +58,19 @@ def forward(
         model,
         is_leaf=lambda x: isinstance(x, Linear),
     )
-    attend, per_layer = strategy or (None, None)
+    attend, per_layer, takes_shares = strategy or (None, None, False)
     per_layer = parallel.split(per_layer, model.mesh, by_head)
     return parallel.on_shards(
-        functools.partial(_on_one_device, mode=mode, recompute=recompute, last_only=last_only),
+        functools.partial(
+            _on_one_device,
+            mode=mode,
+            recompute=recompute,
+            last_only=last_only,
+            takes_shares=takes_shares,
+        ),
         model.mesh,
         (model_specs, whole, whole, whole, cache_specs, whole, by_head),
-        Pass(whole, cache_specs, by_head),
+        Pass(whole, cache_specs, whole if jax.process_count() > 1 else by_head),
     )(model, tokens, counts, totals, cache, attend and _as_pytree(attend), per_layer)
 
 
@@ -90,7 +97,11 @@ def _on_one_device(
     mode: Mode,
     recompute: bool,
     last_only: bool,
+    takes_shares: bool,
 ) -> Pass:
+    config, length = model.config, tokens.shape[1]
+    axis = None if mode == "decode" else parallel.sequence_axis(model.mesh)
+
     def one_layer(carry: tuple[jax.Array, Any], scanned: Any) -> tuple[Any, Any]:
         (x, cache), (number, layer, given), records = carry, scanned, []
 
@@ -101,7 +112,14 @@ def _on_one_device(
             local_window_size: Any = None,
         ) -> Any:
             mask = Mask(q_offset, key_value_seq_lengths, None, local_window_size)
-            out, record = attend(*arrays, mask, given)
+            if axis is None or takes_shares:
+                out, record = attend(*arrays, dataclasses.replace(mask, axis=axis), given)
+            else:
+                keys = (x[:, :length] if mode == "start" else x for x in arrays[1:])
+                out, record = attend(
+                    parallel.all_shares(arrays[0], axis, length), *keys, mask, given
+                )
+                out = parallel.own_share(out, axis)
             records.append(record)
             return out
 
@@ -118,8 +136,8 @@ def _on_one_device(
         return (x, cache), records[0] if records else None
 
     # An id outside the vocabulary, which a traced call cannot refuse, becomes NaN.
-    config, is_real = model.config, jnp.arange(tokens.shape[1]) < counts[:, None]
-    x = model.embed_tokens[...].at[jnp.where(is_real, tokens, 0)]
+    is_real = jnp.arange(length) < counts[:, None]
+    x = model.embed_tokens[...].at[parallel.own_share(jnp.where(is_real, tokens, 0), axis)]
     x = x.get(mode="fill", wrap_negative_indices=False)
     if config.family.scales_embeddings:
         x *= jnp.asarray(math.sqrt(config.hidden_size), x.dtype)
@@ -131,4 +149,8 @@ def _on_one_device(
     # The whole cache is carried, not scanned over, so that XLA updates it in place.
     body = jax.checkpoint(one_layer) if recompute else one_layer
     (x, cache), records = layers.scan(config, model.layers, body, (x, cache), per_layer)
-    return Pass(x[jnp.arange(len(x)), counts - 1] if last_only else x, cache, records)
+    if jax.process_count() > 1 and (heads := parallel.axis_of(model.mesh)):
+        records = jax.lax.all_gather(records, heads, axis=2, tiled=True)  # For every host to read.
+    if last_only:
+        return Pass(parallel.rows_of(x, counts[:, None] - 1, axis)[:, 0], cache, records)
+    return Pass(parallel.all_shares(x, axis, length), cache, records)

@@ -59,6 +59,7 @@ class Layers(nnx.Module):
             rope_theta=config.rope_theta,
             rope_scaling=config.rope_scaling,
         )
+        self.self_attn._axis = parallel.sequence_axis(mesh)
         self.mlp: Any = (Experts if spec.has_experts else MLP)(linear, config)
 
     def __call__(

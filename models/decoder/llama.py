@@ -116,7 +116,8 @@ class Llama(nnx.Module):
             config_overrides: Replaces entries of `config.json`, such as
                 `max_position_embeddings` or `rope_scaling`.
             bits: 4 or 8 stores the layers' matrices as integers. None leaves them as they are.
-            mesh: Splits the heads and the MLP over its only axis, or over the one named "model".
+            mesh: Splits the heads and the MLP over its axis named "model", and the tokens over
+                the one named "sequence". A lone axis of any other name is the first.
             revision: A branch, tag or commit on the hub.
         """
         source = Source.of(name_or_folder, revision)

@@ -11,6 +11,7 @@ import numpy as np
 from anchor_jax.backends import Implementation
 from anchor_jax.core.config import AnchorConfig, limit_of, with_defaults
 from anchor_jax.core.mask import Mask
+from anchor_jax.models import parallel
 from anchor_jax.models.calibration import Calibration, Setting, config_of
 from anchor_jax.op.attention import attend
 from anchor_jax.op.dense import dense_attention
@@ -25,11 +26,13 @@ class Strategy(NamedTuple):
 
     `attend(query, key, value, mask, given)` gets the rotated query and key, and its layer's slice
     of `per_layer`. It returns the output and any records. Both of those have the heads as axis 1.
-    Arrays that every layer needs go in a `jax.tree_util.Partial`.
+    Arrays that every layer needs go in a `jax.tree_util.Partial`. On a mesh that splits the
+    tokens, every device gets all the rows, unless it `takes_shares`: see `Mask.axis`.
     """
 
     attend: Callable[[jax.Array, jax.Array, jax.Array, Mask, Any], tuple[jax.Array, Any]]
     per_layer: Any = None
+    takes_shares: bool = False
 
 
 def has_dense_end(setting: Setting | None) -> bool:
@@ -52,7 +55,7 @@ def sparse(model: "Llama", ends: jax.Array | None = None, limit: Any = None) -> 
     assert model.attention is not None
     dense_from = ends - BLOCK if ends is not None and has_dense_end(model.attention) else None
     bound = functools.partial(_sparse, config_of(model.attention), model.implementation)
-    return Strategy(jax.tree_util.Partial(bound, dense_from), limits_of(model, limit))
+    return Strategy(jax.tree_util.Partial(bound, dense_from), limits_of(model, limit), True)
 
 
 def _sparse(
@@ -70,10 +73,11 @@ def _sparse(
     )
     has_candidates = key.shape[1] > max(config.step, 2) * BLOCK and mask.sliding_window is None
     if dense_from is not None and has_candidates:
-        length, last = query.shape[1], Mask(mask.before(dense_from).stop, mask.stop)
-        positions = last.start[:, None] + jnp.arange(min(BLOCK, length))
-        rows = jnp.where(positions < last.stop[:, None], positions - mask.start[:, None], length)
-        at = (jnp.arange(len(query))[:, None], rows)
-        exact = dense_attention(query.at[at].get(mode="clip"), key, value, last, implementation)
-        out = out.at[at].set(exact, mode="drop")
+        length, last = query.shape[1] * mask.shares, Mask(mask.before(dense_from).stop, mask.stop)
+        positions = last.positions(min(BLOCK, length))
+        rows = jnp.where(last.is_real(positions), positions - mask.start[:, None], length)
+        exact = dense_attention(
+            parallel.rows_of(query, rows, mask.axis), key, value, last, implementation
+        )
+        out = out.at[parallel.own_rows(rows, query.shape[1], mask.axis)].set(exact, mode="drop")
     return out, mask.density(config.step, kept, config.summaries, dense_from)

@@ -6,14 +6,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from anchor_jax.core.cache import KVCache
+from anchor_jax.core.geometry import ceil_div
 from anchor_jax.models import parallel
 from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.decoder import long_rope
 from anchor_jax.models.weights.checkpoint import place
+from anchor_jax.pallas_kernels.blocks import pad_to
 
 
 def shape_for(config: LlamaConfig, batch_size: int, capacity: int) -> tuple[int, ...]:
@@ -25,23 +28,27 @@ def shape_for(config: LlamaConfig, batch_size: int, capacity: int) -> tuple[int,
 def empty(
     config: LlamaConfig, batch_size: int, capacity: int, dtype: DTypeLike, mesh: Mesh | None
 ) -> KVCache:
-    layers, *sizes, heads, head_dim = shape_for(config, batch_size, capacity)
+    share = ceil_div(capacity, parallel.shares(mesh))
+    layers, *sizes, heads, head_dim = shape_for(config, batch_size, share)
 
     def zeros() -> KVCache:
         keys = jnp.zeros((layers, *sizes, heads // parallel.ways(mesh), head_dim), dtype)
         history = config.rope.switch and long_rope.empty(batch_size, config.rope.switch)
         return KVCache(keys, keys, jnp.zeros(batch_size, jnp.int32), history)
 
-    return parallel.on_shards(zeros, mesh, (), parallel.cache_specs(parallel.axis_of(mesh)))()
+    return parallel.on_shards(zeros, mesh, (), parallel.cache_specs(mesh))()
 
 
 def placed(cache: KVCache, mesh: Mesh | None) -> KVCache:
     """From NumPy arrays."""
+    padding = [(0, 0), (0, 0), (0, -cache.capacity % parallel.shares(mesh)), (0, 0), (0, 0)]
+    keys, values = (np.pad(x, padding) for x in (cache.keys, cache.values))
+    cache = dataclasses.replace(cache, keys=keys, values=values)  # type: ignore[arg-type]
 
     def put(spec: Any, arrays: Any) -> Any:
         return jax.tree.map(lambda x: place(x, parallel.sharding(mesh, spec)), arrays)
 
-    return jax.tree.map(put, parallel.cache_specs(parallel.axis_of(mesh)), cache)
+    return jax.tree.map(put, parallel.cache_specs(mesh), cache)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -52,14 +59,28 @@ def repeated(cache: KVCache, count: int) -> KVCache:
     return KVCache(keys, values, *rest)
 
 
-def grown(cache: KVCache, capacity: int) -> KVCache:
+def grown(cache: KVCache, capacity: int, mesh: Mesh | None) -> KVCache:
     """Consumes `cache`, an array at a time, so that the two never stand whole side by side."""
 
     def grow(x: jax.Array) -> jax.Array:
-        bigger = jnp.pad(x, ((0, 0), (0, 0), (0, capacity - x.shape[2]), (0, 0), (0, 0)))
+        bigger = _padded(x, capacity, mesh)
         if not isinstance(bigger, jax.core.Tracer):
             bigger.block_until_ready()
             x.delete()
         return bigger
 
     return dataclasses.replace(cache, keys=grow(cache.keys), values=grow(cache.values))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _padded(x: jax.Array, capacity: int, mesh: Mesh | None) -> jax.Array:
+    if (axis := parallel.sequence_axis(mesh)) is None:
+        return pad_to(x, 2, capacity)
+
+    def one_layer(share: jax.Array) -> jax.Array:
+        return parallel.own_share(
+            pad_to(parallel.all_shares(share, axis, capacity), 1, capacity), axis
+        )
+
+    spec = parallel.cache_specs(mesh).keys
+    return parallel.on_shards(functools.partial(jax.lax.map, one_layer), mesh, spec, spec)(x)

@@ -11,6 +11,7 @@ import numpy as np
 
 from anchor_jax.core.cache import KVCache, check_alive
 from anchor_jax.core.geometry import ceil_div
+from anchor_jax.models import parallel
 from anchor_jax.models.calibration import warn_if_longer
 from anchor_jax.models.decoder import long_rope
 from anchor_jax.models.decoder.forward import Mode, forward, logits_of
@@ -121,6 +122,8 @@ class Prefill:
         most_behind = chunk - 1 if prompts.is_traced(behind) else int(behind.max())
         pieces = ceil_div(width + most_behind, chunk) if chunk < width else 1
         size = chunk if chunk < width else min(prompts.bucket(width), chunk_size or 2**30)
+        if parallel.shares(model.mesh) > 1 and model.attention is None and not is_new:
+            mode = "decode" if size <= 2 * BLOCK else mode  # It leaves the cache where it is.
         nexts = None if then is None else np.append(ids[0, 1:], np.int32(then))
         chunks = []
         for number in range(pieces):
@@ -175,5 +178,5 @@ def _with_room(
     if cache is None:
         cache = caches.empty(config, batch_size, capacity, model.dtype, model.mesh)
     elif cache.capacity < min(max_length or needed + spare, context):
-        cache = caches.grown(cache, capacity)
+        cache = caches.grown(cache, capacity, model.mesh)
     return cache, before

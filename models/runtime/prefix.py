@@ -137,7 +137,7 @@ class Prefix:
         return Score(logprobs, bool(is_greedy.all()))
 
     def _rest(self, tokens: Sequence[int], most: int, grain: int = 1) -> list[int]:
-        """Cuts the cache to what it shares with `tokens`, and returns those that are left to run."""
+        """Cuts the cache to what it shares with `tokens`, and returns those left to run."""
         prompts.check_fits(self.model.config, len(tokens))
         shared = common_start(self.tokens, tokens[:most]) // grain * grain
         self.hold(self.cache.truncate(shared) if self.cache and shared else None, list(tokens))

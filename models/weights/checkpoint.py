@@ -37,22 +37,26 @@ def spec_of(config: LlamaConfig, name: str, mesh: Mesh | None) -> jax.P:
 
 
 def check_mesh(config: LlamaConfig, mesh: Mesh | None, bits: int | None) -> None:
-    ways = parallel.ways(mesh)
+    if mesh is None or not (reason := _objection(config, ways := parallel.ways(mesh), bits)):
+        return
+    best = next(n for n in range(ways, 0, -1) if ways % n == 0 and not _objection(config, n, bits))
+    raise ValueError(
+        f"mesh splits the model {ways} ways, which {reason}; "
+        f"sequence={parallel.shares(mesh) * ways // best},model={best} would work"
+    )
+
+
+def _objection(config: LlamaConfig, ways: int, bits: int | None) -> str | None:
     width = "moe_intermediate_size" if config.layer.has_experts else "intermediate_size"
     for name in ("num_key_value_heads", width):
         if getattr(config, name) % ways:
-            raise ValueError(
-                f"mesh splits the model {ways} ways, which must divide {name}, "
-                f"{getattr(config, name)}"
-            )
+            return f"must divide {name}, {getattr(config, name)}"
     for tensor in reversed(config.weights.values()):
         if bits is not None and tensor.split == "inputs":
             groups = Quantized._abstract(tensor.shape, bits)._scales.shape[-1]
             if groups % ways:
-                raise ValueError(
-                    f"mesh splits the model {ways} ways, which with bits={bits} must divide the "
-                    f"{groups} scales of a row of {tensor.shape[1]} weights"
-                )
+                return f"with bits={bits} must divide the {groups} scales of a row"
+    return None
 
 
 def load(

@@ -1,8 +1,12 @@
-"""More than one device: four on one host, and two processes over loopback."""
+"""More than one device: several on one host, and two processes over loopback."""
 
 import contextlib
 import functools
+import json
+import os
 import socket
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -10,7 +14,8 @@ from absl.testing import absltest, parameterized
 from jax.sharding import AxisType
 
 from anchor_jax import AnchorConfig
-from anchor_jax.models import Llama, generate
+from anchor_jax.evaluation import fidelity
+from anchor_jax.models import KVCache, Llama, generate
 from anchor_jax.models.decoder.llama import with_weights
 from anchor_jax.models.weights import checkpoint
 from anchor_jax.tuning import make_step, merge, split
@@ -60,7 +65,45 @@ def quantized_on_two(folder):
 def model_on_one_of_two_hosts(folder, port, rank):
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
-    return run_model(folder, jax.make_mesh((2,), ("model",)))
+    return [run_model(folder, jax.make_mesh((2,), (axis,))) for axis in ("model", "sequence")]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def sequence_on_eight(folder, kind, *shape):
+    with absltest.TestCase().assertRaisesRegex(ValueError, "sequence=2,model=4 would work"):
+        Llama.from_pretrained(folder, mesh=jax.make_mesh((8,), ("model",)))
+    return run_model(folder, jax.make_mesh(shape, ("sequence", "model"), (AxisType[kind],) * 2))
+
+
+def families_on_six():
+    mesh, errors = jax.make_mesh((3, 2), ("sequence", "model"), (AxisType.Auto,) * 2), []
+    for name in ("olmo3", "qwen3_moe", "phi3"):
+        want = np.load(support.DATA / name / "golden.npz")
+        model = Llama.from_pretrained(support.DATA / name, "float32", None, mesh=mesh)
+        errors.append(float(np.abs(model.prefill(want["tokens"])[0] - want["lasts"][3]).max()))
+        assert generate(model, want["tokens"][:, :60], max_new_tokens=12) == [
+            want["greedy"].tolist()
+        ]
+    return errors
+
+
+def more_on_four(folder, path):
+    def results(mesh):
+        model = Llama.from_pretrained(folder, attention=AnchorConfig(budget=0.3, step=1), mesh=mesh)
+        tokens = support.random_tokens(2, 701)
+        logits, cache = model.prefill(tokens, np.arange(701) >= np.array([[0], [150]]))
+        cache.save(path, model)
+        more, _ = model.prefill(tokens[:, :5], cache=KVCache.load(path, model))
+        recall = fidelity._with_recall(model, tokens[0])[2]
+        return [np.asarray(x).tolist() for x in (logits, more, recall)]
+
+    return results(None), results(
+        jax.make_mesh((2, 2), ("sequence", "model"), (AxisType.Auto,) * 2)
+    )
 
 
 @functools.cache
@@ -72,10 +115,12 @@ class ParallelTest(parameterized.TestCase):
     def on_four(self, function, *arguments):
         return support.finish(support.start(function, *arguments, JAX_NUM_CPU_DEVICES="4"))[0]
 
-    def assert_equals_plain(self, result, ways):
+    def assert_equals_plain(self, result, ways, shares=1):
         np.testing.assert_allclose(result["logits"], plain()["logits"], atol=1e-4)
         self.assertEqual(result["new"], plain()["new"])
-        self.assertEqual(result["shards"], [[2, 128 // ways, 64], [2, 1, 1024, 4 // ways, 8]])
+        self.assertEqual(
+            result["shards"], [[2, 128 // ways, 64], [2, 1, 1024 // shares, 4 // ways, 8]]
+        )
 
     @parameterized.parameters("Explicit", "Auto")
     def test_tensor_parallel(self, kind):
@@ -85,15 +130,68 @@ class ParallelTest(parameterized.TestCase):
         alone, sharded = self.on_four(quantized_on_two, support.tiny_folder())
         np.testing.assert_allclose(sharded, alone, atol=1e-4)
 
+    @parameterized.parameters(("Explicit", 4, 2), ("Auto", 8, 1))
+    def test_sequence_parallel(self, kind, shares, ways):
+        arguments = (support.tiny_folder(), kind, shares, ways)
+        result, _ = support.finish(
+            support.start(sequence_on_eight, *arguments, JAX_NUM_CPU_DEVICES="8")
+        )
+        self.assert_equals_plain(result, ways, shares)
+
+    def test_every_kind_of_layer_with_lengths_that_do_not_divide(self):
+        errors, _ = support.finish(support.start(families_on_six, JAX_NUM_CPU_DEVICES="6"))
+        np.testing.assert_array_less(errors, 1e-4)
+
+    def test_a_padded_batch_its_dense_end_a_saved_cache_and_eval(self):
+        arguments = (support.tiny_folder(), str(support.scratch(self) / "cache"))
+        for alone, sharded in zip(*self.on_four(more_on_four, *arguments), strict=True):
+            np.testing.assert_allclose(sharded, alone, atol=1e-4)
+
     def test_two_processes(self):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        folder = support.tiny_folder()
+        folder, port = support.tiny_folder(), free_port()
         hosts = [support.start(model_on_one_of_two_hosts, folder, port, rank) for rank in (0, 1)]
         for host in hosts:
             self.addCleanup(host.kill)
         for host in hosts:
-            self.assert_equals_plain(support.finish(host)[0], 2)
+            by_heads, by_tokens = support.finish(host)[0]
+            self.assert_equals_plain(by_heads, 2)
+            self.assert_equals_plain(by_tokens, 1, 2)
+
+
+class ClusterTest(absltest.TestCase):
+    def start(self, *words):
+        address, pipe, hosts = f"127.0.0.1:{free_port()}", subprocess.PIPE, []
+        env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_COORDINATOR_BIND_ADDRESS": address}
+        for rank in (0, 1):
+            flags = [f"--coordinator={address}", "--num-processes=2", f"--process-id={rank}"]
+            command = [sys.executable, "-m", "anchor_jax", *words, "--mesh=sequence=2", *flags]
+            streams = {"stdin": pipe, "stdout": pipe, "stderr": pipe, "text": True}
+            hosts.append(
+                self.enter_context(subprocess.Popen(command, env=env, cwd=support.ROOT, **streams))
+            )
+            self.addCleanup(hosts[-1].kill)
+        return hosts
+
+    def test_the_first_alone_answers_and_it_ends_when_the_other_is_killed(self):
+        flags = ("--model", support.tiny_folder(), "--max-new-tokens=4")
+        first, second = self.start("chat", "--json", *flags)
+        print("Why?", file=first.stdin, flush=True)
+        answer = first.stdout.readline() or self.fail(first.stderr.read())
+        self.assertEqual(
+            json.loads(answer)["tokens"], support.command_json("generate", "Why?", *flags)["tokens"]
+        )
+        second.kill()
+        self.assertNotIn("tokens", "".join(second.communicate()))
+        _, errors = first.communicate("And then?\n", timeout=120)
+        self.assertNotEqual(first.returncode, 0)
+        self.assertRegex(errors, "(?i)error")
+
+    def test_a_mesh_that_cannot_work_is_refused_with_one_that_would(self):
+        count = jax.device_count()
+        _, _, err = support.command(
+            "prefill", "--model", support.tiny_folder(), f"--mesh=sequence={count + 1}"
+        )
+        self.assertIn(f"--mesh sequence={count},model=1 would work", err)
 
 
 if __name__ == "__main__":

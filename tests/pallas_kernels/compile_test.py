@@ -109,13 +109,13 @@ def training_step_for(gpu):
         return memory_of(deviceless.compile_on(device, slopes, query, key, key))["temporary_bytes"]
 
 
-def llama_8b_for(count, tokens):
+def llama_8b_for(count, tokens, shares=1):
     config = LlamaConfig.from_dict(LLAMA_8B, {"max_position_embeddings": tokens})
     with deviceless.gpus("H100", count) as devices:
-        mesh = jax.sharding.Mesh(devices, ("model",))
+        mesh = jax.sharding.Mesh(devices.reshape(shares, -1), ("sequence", "model"))
         placed = functools.partial(jax.NamedSharding, mesh)
         shape, whole = cache.shape_for(config, 1, tokens), placed(jax.P())
-        store = Array(shape, jnp.bfloat16, sharding=placed(parallel.cache_specs("model").keys))
+        store = Array(shape, jnp.bfloat16, sharding=placed(parallel.cache_specs(mesh).keys))
         counts = Array((1,), jnp.int32, sharding=whole)
         weights = checkpoint.abstract(config, jnp.bfloat16, mesh)
         compiled = prefill_step.lower(
@@ -239,9 +239,9 @@ class CompileTest(parameterized.TestCase):
         _, log = self.compile(exported_op_for, "A100")
         self.assertIn(("attend", "sm_80"), kernels_in(log))
 
-    @parameterized.parameters((1, 131072), (8, 1048576))
-    def test_llama_8b_fits_h100s(self, count, tokens):
-        (peak, has_kernels), _ = support.finish(support.start(llama_8b_for, count, tokens))
+    @parameterized.parameters((1, 131072), (8, 1048576), (32, 4194304, 4))
+    def test_llama_8b_fits_h100s(self, *sizes):
+        (peak, has_kernels), _ = support.finish(support.start(llama_8b_for, *sizes))
         self.assertTrue(has_kernels)
         self.assertBetween(peak, 30e9, 80e9)
 

@@ -1,0 +1,74 @@
+"""The processes that run one command together."""
+
+import contextlib
+import hashlib
+import os
+import sys
+from typing import NoReturn
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+_SILENT_SECONDS = 30  # After which a process is taken for dead, and the others end.
+_joined = False
+
+
+def join(address: str | None, count: int | None, number: int | None) -> None:
+    """By these settings, or by JAX's and Slurm's in the environment. With none, does nothing."""
+    global _joined
+    address = address or os.environ.get("JAX_COORDINATOR_ADDRESS")
+    is_slurm = "SLURM_STEP_NODELIST" in os.environ and os.environ.get("SLURM_NTASKS", "1") != "1"
+    if not (address or is_slurm):
+        if (count, number) != (None, None):
+            raise ValueError("--num-processes and --process-id need --coordinator HOST:PORT")
+        return
+    if count is not None and number is not None and not 0 <= number < count:
+        raise ValueError(f"--process-id must be from 0 and below {count}, got {number}")
+    if address and ":" not in address:
+        raise ValueError(f"the coordinator must be HOST:PORT, got {address}")
+    try:
+        jax.distributed.initialize(
+            address, count, number, heartbeat_timeout_seconds=_SILENT_SECONDS
+        )
+    except ValueError as error:
+        raise ValueError(f"{error} Give --num-processes and --process-id.") from error
+    _joined = jax.process_count() > 1
+
+
+def is_joined() -> bool:
+    return _joined
+
+
+def is_first() -> bool:
+    """Whether this process prints and writes."""
+    return not _joined or jax.process_index() == 0
+
+
+def from_first(text: str) -> str:
+    if not _joined:
+        return text
+    data = np.frombuffer(text.encode(), np.uint8)
+    size = int(multihost_utils.broadcast_one_to_all(np.int32(len(data))))
+    padded = np.resize(np.append(data, np.uint8(0)), 1 << size.bit_length())
+    return (
+        np.asarray(multihost_utils.broadcast_one_to_all(padded), np.uint8)[:size].tobytes().decode()
+    )
+
+
+def check_same(data: bytes, name: object) -> None:
+    """Each process reads its own copy of a file, and uses only its own share of the tokens."""
+    if _joined:
+        digests = multihost_utils.process_allgather(
+            np.frombuffer(hashlib.sha256(data).digest(), np.uint8)
+        )
+        if (digests != digests[0]).any():
+            raise ValueError(f"{name} is not the same for every process")
+
+
+def abandon(status: int) -> NoReturn:
+    """A normal exit would wait for the others, which may be waiting for this one."""
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(status)
