@@ -21,7 +21,10 @@ ON_OLDEST := \
 demo: $(VENV)/.has-run$(CUDA)
 	$(BIN)/anchor-jax prefill $(ARGS)
 
-# Most of the suite's time is XLA compiling small programs, so it skips LLVM's optimisations.
+# Most of the suite's time is XLA compiling small programs, so it skips LLVM's optimisations,
+# and its processes share what they compile.
+test: export JAX_COMPILATION_CACHE_DIR := $(CURDIR)/$(VENV)/compilations
+test: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS := 0.1
 test: $(VENV)/.has-test$(CUDA)
 	XLA_PYTHON_CLIENT_PREALLOCATE=false XLA_FLAGS="$(if $(CUDA),,$(QUICK))" \
 		$(BIN)/pytest -q -n $(JOBS) --dist worksteal $(ARGS)

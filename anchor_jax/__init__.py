@@ -11,7 +11,7 @@ from anchor_jax.op.attention import anchor_attention, select_stripes
 if TYPE_CHECKING:
     from anchor_jax.nn import AnchorAttention, make_attention_fn
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "AnchorAttention",
     "AnchorConfig",

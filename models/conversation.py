@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from anchor_jax.core import cache as caches
@@ -27,6 +28,7 @@ class Conversation:
         chat.ask("Why?", temperature=0.7)
 
     Args:
+        model: As it is now. Later changes to it do not reach the conversation.
         messages: To start from, such as a system message.
         document: Goes before the next question, in the same message, unless a message has it.
         raw: Joins the messages with blank lines, as for a checkpoint with no chat template.
@@ -61,7 +63,9 @@ class Conversation:
         self._prompts = Prompts(
             tokenizer, model.config.max_position_embeddings, document, raw, template_variables
         )
-        self._prefix = Prefix(model, Prefill(chunk_size=chunk_size, progress=progress))
+        self._prefix = Prefix(
+            jax.tree.map(lambda x: x, model), Prefill(chunk_size=chunk_size, progress=progress)
+        )
 
     def ask(self, text: str, **sampling: Any) -> str:
         """The answer. The keywords are `generate`'s, from `max_new_tokens` to `seed`."""
@@ -99,8 +103,10 @@ class Conversation:
 
     def prefill(self) -> int:
         """Computes all that comes before the next question. Returns how many tokens that ran."""
-        first, second = (self._prompts.encode(self._with_question(text)) for text in ("A", "1"))
-        tokens = first[: common_start(first, second)]
+        first, second = (self._prompts.unchecked(self._with_question(x)) for x in ("A", "1"))
+        tokens = first[
+            : min(common_start(first, second), self._prefix.model.config.max_position_embeddings)
+        ]
         if (held := common_start(self._prefix.tokens, tokens)) < len(tokens):
             self._prefix.read(tokens, spare=512)
         return len(tokens) - held
@@ -110,7 +116,7 @@ class Conversation:
         self.prefill()
         other = copy.copy(self)
         other.messages, other.last = copy.deepcopy(self.messages), None
-        other._prefix = self._prefix.copy()
+        other._prefix, other._prompts = self._prefix.copy(), copy.copy(self._prompts)
         return other
 
     def save_cache(self, path: str | os.PathLike[str], *, prefill: bool = True) -> None:
@@ -119,7 +125,8 @@ class Conversation:
             self.prefill()
         if (cache := self._prefix.cache) is None or not self._prefix.tokens:
             raise ValueError("there is nothing to save: no token has been prefilled")
-        arrays = caches.arrays_of(cache) | {"tokens": np.int32(self._prefix.tokens)}
+        arrays = caches.arrays_of(cache) | {"tokens": np.array(self._prefix.tokens, np.int32)}
+        arrays["day"] = np.array(self._prompts.day.toordinal(), np.int32)
         cache_file.write(Path(path).expanduser(), arrays, self._prefix.model)  # type: ignore[arg-type]
 
     def load_cache(self, path: str | os.PathLike[str]) -> None:
@@ -127,6 +134,7 @@ class Conversation:
         arrays = cache_file.read(Path(path).expanduser(), self._prefix.model)
         if "tokens" not in arrays:
             raise ValueError(f"{path} is from KVCache.save, and does not say which tokens it holds")
+        self._prompts.day = datetime.date.fromordinal(int(arrays["day"]))
         self._prefix.hold(caches.from_arrays(arrays, self._prefix.model), arrays["tokens"].tolist())
 
     def _request(self, sampling: dict[str, Any]) -> Request:
@@ -157,7 +165,7 @@ class Prompts:
                 f"no chat template is used, so nothing reads {sorted(self._variables)}"
             )
         # Some templates print the date, and at midnight the whole cache would be lost.
-        self._variables = tokenizing.on_day(datetime.datetime.now()) | self._variables
+        self.day = datetime.date.today()
 
     def with_question(self, messages: list[Any], text: str) -> list[Any]:
         if not isinstance(text, str):
@@ -170,11 +178,14 @@ class Prompts:
         tokenizing.check_fits(self.tokenizer, text, self._context)
         return [*messages, {"role": "user", "content": text}]
 
+    def unchecked(self, messages: list[Any]) -> list[int]:
+        if not self._is_chat:
+            return self.tokenizer.encode("\n\n".join(x["content"] for x in messages))
+        variables = tokenizing.on_day(self.day) | self._variables
+        return tokenizing.encode_chat(self.tokenizer, messages, variables)
+
     def encode(self, messages: list[Any]) -> list[int]:
-        if self._is_chat:
-            tokens = tokenizing.encode_chat(self.tokenizer, messages, self._variables)
-        else:
-            tokens = self.tokenizer.encode("\n\n".join(x["content"] for x in messages))
+        tokens = self.unchecked(messages)
         if len(tokens) > self._context:
             cure = "drop earlier turns" if len(messages) > 2 else "use less text"
             raise ValueError(

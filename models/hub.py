@@ -50,7 +50,10 @@ class Source:
             has_answered = isinstance(error.__cause__, errors.HfHubHTTPError)
             is_offline = isinstance(error, errors.LocalEntryNotFoundError) and not has_answered
             is_cached = any(isinstance(self._cached(x), str) for x in _MAIN_FILES)
-            if self._is_known_absent(file):
+            # A mirror's 404 does not say whether it is the file or the model that it lacks.
+            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+            if self._is_known_absent(file) or (status == 404 and is_cached):
+                self._absent.add(file)
                 return None
             if is_offline and is_cached and file not in _MAIN_FILES[:1]:
                 # Most checkpoints have these two, and without them the answers change.

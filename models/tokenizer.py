@@ -12,6 +12,7 @@ import os
 import re
 import secrets
 import tempfile
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,12 @@ FILES = (
     *("special_tokens_map.json", "added_tokens.json"),
 )
 _RESERVED = ("messages", "conversation", "chat_template", "tokenize", "continue_final_message")
+_DAY, _DATE = "the day", re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
+# Gemma has tokens for these, and they are a document's own text.
+_HTML = re.compile(
+    r"</?([abisu]|h[1-6]|t[rhd]|t(head|body|foot)|table|caption|blockquote|strong|em|su[bp]|code"
+    r"|html|body|img|span|[uo]l|li|div|iframe|footer|bbox)>"
+)
 
 type Messages = Iterable[Mapping[str, Any]]
 
@@ -64,7 +71,7 @@ class Tokenizer:
         controls = {
             number: token
             for number, token in added.items()
-            if number in self._special or re.fullmatch(r"<.+>|\[.+\]", token.content)
+            if number in self._special or _is_markup(token.content, str(library.chat_template))
         }
         self._encoder = tokenizers.Tokenizer.from_str(self._decoder.to_str())
         self._encoder.add_special_tokens([_like(t, t.content, True) for t in controls.values()])
@@ -76,6 +83,11 @@ class Tokenizer:
             self._encoder.token_to_id(self._aliases[t.content]): n for n, t in controls.items()
         }
         self._control = _any_of(self._aliases)
+        # A template that edits a message could join two harmless parts of it into a control token.
+        openers = {
+            x[0] for x in self._aliases if not (x[0].isalnum() or x[0].isspace() or x[0] in "(:)")
+        }
+        self._risky = _any_of([*self._aliases, *openers])
         self._flagged = _any_of(added[number].content for number in self._special)
 
     def encode(self, text: str, *, special_tokens: bool = True, trusted: bool = False) -> list[int]:
@@ -187,11 +199,11 @@ def encode_chat(
 
     # An earlier answer's markup, such as `</think>`, is the model's own, and templates look for it.
     safe_messages = [
-        safe(x, tokenizer._flagged if x["role"] == "assistant" else tokenizer._control)
+        safe(x, tokenizer._flagged if x["role"] == "assistant" else tokenizer._risky)
         for x in checked(messages)
     ]
     given = {
-        name: x if name.endswith("_token") else safe(x, tokenizer._control)
+        name: x if name.endswith("_token") else safe(x, tokenizer._risky)
         for name, x in variables.items()
     }
     text = render(tokenizer, safe_messages, given)
@@ -208,15 +220,19 @@ def render(tokenizer: Tokenizer, messages: Messages, variables: Mapping[str, Any
     if reserved := [name for name in variables if name in _RESERVED]:
         raise ValueError(f"{reserved[0]!r} cannot be a variable of the chat template")
     options = {"add_generation_prompt": True, **variables, "tokenize": False}
+    day = options.pop(_DAY, None)
     try:
+        if day is not None:  # The library takes no function as a variable.
+            template = tokenizer._library.get_chat_template(tools=options.get("tools"))
+            options["chat_template"] = _DATE.sub(lambda x: json.dumps(day.strftime(x[2])), template)
         return tokenizer._library.apply_chat_template(list(messages), **options)
     except Exception as error:  # It comes with the checkpoint, and runs in Jinja's sandbox.
         raise ValueError(f"the checkpoint's chat template failed: {error}") from error
 
 
-def on_day(day: datetime.datetime) -> dict[str, Any]:
+def on_day(day: datetime.date) -> dict[str, Any]:
     """The variable that fixes the date for a template that prints it."""
-    return {"strftime_now": day.strftime}
+    return {_DAY: day}
 
 
 def first_tokens(tokenizer: Tokenizer, text: str, count: int, **options: bool) -> list[int]:
@@ -238,13 +254,27 @@ def check_fits(tokenizer: Tokenizer, text: str, context: int) -> None:
         )
 
 
-def end_of_turn(tokenizer: Tokenizer) -> int:
+def end_of_text(tokenizer: Tokenizer) -> int:
     if (token := tokenizer._library.eos_token_id) is None:
         raise ValueError("this checkpoint's tokenizer_config.json has no eos_token")
     return token
 
 
-def ends_of_turn(source: Source) -> list[int]:
+def end_of_turn(tokenizer: Tokenizer) -> int:
+    """The special token that the template puts after an answer, which may not be `eos_token`."""
+    chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": tokenizer._secret}]
+    after = render(tokenizer, chat, {"add_generation_prompt": False}).partition(tokenizer._secret)[
+        2
+    ]
+    found = tokenizer._flagged.match(after.lstrip())
+    return tokenizer._decoder.token_to_id(found[0]) if found else end_of_text(tokenizer)
+
+
+def special_ids(tokenizer: Tokenizer, spellings: Iterable[str]) -> list[int]:
+    return [x for x in map(tokenizer._decoder.token_to_id, spellings) if x in tokenizer._special]
+
+
+def eos_ids(source: Source) -> list[int]:
     """The tokenizer's `eos_token`, if there is one. Most name its id, which spares loading them."""
     if source.find("tokenizer.json") is None:
         return []
@@ -253,7 +283,13 @@ def ends_of_turn(source: Source) -> list[int]:
         for number, token in listed.items():
             if isinstance(token, dict) and token.get("content") == settings.get("eos_token", ()):
                 return [int(number)]
-    token = _loaded(source).eos_token_id
+    try:
+        token = _loaded(source).eos_token_id
+    except ValueError as error:  # The weights are of use without it.
+        warnings.warn(
+            f"generation will not stop at the tokenizer's eos_token: {error}", stacklevel=1
+        )
+        return []
     return [] if token is None else [token]
 
 
@@ -261,7 +297,7 @@ def _loaded(source: Source) -> Any:
     definition = source.require(FILES[0])
     with tempfile.TemporaryDirectory() as folder:
         for name in FILES:
-            if path := source.find(name):
+            if (path := source.find(name)) and (name != TEMPLATE or path.stat().st_size):
                 is_checked = name.endswith(".json") and path != definition
                 text = json.dumps(source.json(name)) if is_checked else files.read_text(path)
                 Path(folder, name).write_text(text, "utf-8")
@@ -290,6 +326,11 @@ def checked(messages: Messages) -> list[Mapping[str, Any]]:
         if not all(isinstance(fields.get(name), str) for name in ("role", "content")):
             raise TypeError("each message must map 'role' and 'content' to strings")
     return listed
+
+
+def _is_markup(spelling: str, template: str) -> bool:
+    is_html = _HTML.fullmatch(spelling) and spelling not in template
+    return bool(re.fullmatch(r"<.+>|\[.+\]", spelling) and not is_html)
 
 
 def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:

@@ -12,12 +12,21 @@ from tests import support
 
 
 class DocsTest(parameterized.TestCase):
-    @parameterized.parameters("README.md", "docs/attention.md", "docs/models.md", "docs/tuning.md")
+    @parameterized.parameters(
+        "README.md",
+        "docs/attention.md",
+        "docs/models.md",
+        "docs/tuning.md",
+        "docs/recipes.md",
+        "docs/conversations.md",
+        "docs/devices.md",
+    )
     def test_examples_run(self, page):
         examples = re.findall(r"```python\n(.*?)```", (support.ROOT / page).read_text(), re.DOTALL)
         self.assertNotEmpty(examples)
         names = {}
         for example in examples:
+            example = example.replace("[:27000]", "[:300]")  # Its tokens are bytes.
             exec(example.replace(support.SMOLLM2, support.tiny_folder()), names)
         if page == "docs/models.md":
             self.check_upgrade(names["upgraded"])

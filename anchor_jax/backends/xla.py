@@ -90,7 +90,7 @@ def _run(task: Select | Attend, plan: Plan) -> Any:
     by_block = (groups, blocks, BLOCK, shared)
 
     def one_round(
-        batch: jax.Array, kv: jax.Array, head: _Head, number: jax.Array, answer: Answer
+        batch: jax.Array, kv: jax.Array, head: _Head, number: jax.Array, answer: Any
     ) -> Answer:
         numbers = number * groups + jnp.arange(groups)
         starts = head.mask.group_starts(step, numbers)

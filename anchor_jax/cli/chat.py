@@ -51,7 +51,12 @@ def run(args: argparse.Namespace) -> int:
 
 def _next_line(is_terminal: bool) -> str:
     if is_terminal:
-        print("> ", end="", file=sys.stderr, flush=True)
+        while True:
+            try:
+                print("> ", end="", file=sys.stderr, flush=True)
+                return sys.stdin.readline()
+            except KeyboardInterrupt:
+                progress.note("\nCtrl-D ends the chat.")
     line = cluster.from_first(sys.stdin.readline(files.MOST_LINE + 1) if cluster.is_first() else "")
     if len(line) > files.MOST_LINE:
         raise ValueError(f"a question is over {files.MOST_LINE:,} characters, the limit for a line")

@@ -83,7 +83,7 @@ class HarnessModel(TemplateLM):
 
     @property
     def eot_token_id(self) -> int:
-        return tokenizing.end_of_turn(self._tokenizer)
+        return tokenizing.end_of_text(self._tokenizer)
 
     @property
     def prefix_token_id(self) -> int:

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 
 from anchor_jax.core.estimate import Blocks, Moments
 from anchor_jax.core.online_softmax import scores_of
+from anchor_jax.core.scoring import Scoring
 from anchor_jax.pallas_kernels.blocks import BLOCK
 
 STEP = 4
@@ -76,10 +77,11 @@ def anchor(strip: Strip, rule: str, anchored: bool = True, in_blocks: bool = Fal
     exact = jnp.concatenate([strip.scores[:, :BLOCK], strip.scores[:, strip.start - BLOCK :]], 1)
     anchors = exact.max(1) if rule == "mean" else jax.nn.logsumexp(exact, 1)
     centre = strip.key[BLOCK : strip.start - BLOCK].mean(0)
-    weights, level = Blocks(
+    weights, level, _ = Blocks(
         strip.query[strip.start : strip.stop].reshape(STEP, BLOCK, 1, -1),
         jnp.ones((STEP, BLOCK), bool),
         Moments(centre, *jnp.zeros((2, len(centre)))),
+        Scoring(1.0),  # The query is scaled already.
     ).pooled(rule, anchors.reshape(STEP, BLOCK, 1) * anchored)
     keys = strip.key[: strip.stop] - centre
     margins = sum(scores_of(w[:, 0], keys ** (p + 1)) for p, w in enumerate(weights)) - level

@@ -79,7 +79,7 @@ def make_attention_fn(
             query, key = _rotated(rope, query, key, input_positions)
         dtype = dtype or jnp.result_type(query, key, value)
         # Flax allows any number of batch axes.
-        flat = [x.astype(dtype).reshape(-1, *x.shape[-3:]) for x in (query, key, value)]
+        flat: Any = [x.astype(dtype).reshape(-1, *x.shape[-3:]) for x in (query, key, value)]
         options: Any = {"config": config, "implementation": implementation}
         if mask is None:
             return anchor_attention(*flat, **options).reshape(query.shape)
@@ -117,7 +117,7 @@ def _flat_mask(mask: Any, shape: tuple[int, ...], keys: int) -> jax.Array:
     return full.reshape(math.prod(batch), *full.shape[-3:])
 
 
-def _masked(arrays: list[Any], mask: jax.Array, is_causal: bool, options: Any) -> jax.Array:
+def _masked(arrays: Any, mask: jax.Array, is_causal: bool, options: Any) -> jax.Array:
     segments, is_real, is_expressed = _read(mask, bool(is_causal))
     known = checks.known_value(is_expressed)
     if known is not None and not known.all():

@@ -136,19 +136,19 @@ def anchor_attention(
     if value is None:
         raise TypeError("value must be an array, got None; select_stripes needs no value")
     checks.check_is_causal(bias, mask, is_causal)
-    arrays = checks.batched(query, key, value)
-    checks.check_arrays(*arrays)
+    rows, keys, values = checks.batched(query, key, value)
+    checks.check_arrays(rows, keys, values)
     lengths = (query_seq_lengths, key_value_seq_lengths)
     seen = checks.checked_mask(query, key, q_offset, *lengths, segment_ids, local_window_size)
     scoring = checks.checked_scoring(query, scale, logits_soft_cap, sink_logits)
     options: Any = {"mask": seen, "scoring": scoring, "implementation": implementation}
     if stripes is None:
         config, limit = limit_for(query, config, head_thetas)
-        out, lse, _ = attend(*arrays, config=config, limit=limit, **options)
+        out, lse, _ = attend(rows, keys, values, config=config, limit=limit, **options)
     elif head_thetas is not None:
         raise ValueError("head_thetas selects stripes, so give it to select_stripes instead")
     else:
-        out, lse, _ = _attend_on(stripes, *arrays, config=config, **options)
+        out, lse, _ = _attend_on(stripes, rows, keys, values, config=config, **options)
     if query.ndim == 3:
         out, lse = out[0], lse[0]
     return (out, lse) if return_residual else out
@@ -278,7 +278,7 @@ def _attend_on(
 
 def _for_selection(query: jax.Array, limit: Any, scoring: Scoring | None) -> Any:
     """The limit and the sink logits, for each sequence and head."""
-    given = (limit, scoring and scoring.sink_logits)
+    given = (limit, None if scoring is None else scoring.sink_logits)
     shape = (len(query), query.shape[2])
     return [None if x is None else jnp.full(shape, x, jnp.float32) for x in given]
 

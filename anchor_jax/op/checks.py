@@ -92,7 +92,7 @@ def checked_positive(name: str, x: Any) -> float | None:
     if isinstance(x, jax.Array | np.ndarray) and x.ndim == 0:
         x = float(x)
     if x is not None and (
-        isinstance(x, bool) or not (isinstance(x, numbers.Real) and 0 < x < math.inf)
+        isinstance(x, bool) or not (isinstance(x, numbers.Real) and 0 < float(x) < math.inf)
     ):
         raise ValueError(f"{name} must be a positive number, or None, got {x!r}")
     return None if x is None else float(x)
@@ -126,7 +126,7 @@ def checked_segments(ids: ArrayLike | None, shape: tuple[int, ...]) -> jax.Array
             f"segment_ids must have shape {shape}, an id for each key, got {array.shape}"
         )
     array = array.reshape(-1, shape[-1])
-    array = whole_along_tokens(array) if known is None else array
+    array = whole_along_tokens(jnp.asarray(array)) if known is None else array
     return run_starts(array[:, 1:] == array[:, :-1])
 
 
@@ -157,10 +157,9 @@ def checked_mask(
     """Values that are known now are refused if out of range. Traced ones are clipped."""
     batch_size, queries, keys = math.prod(query.shape[:-3]), query.shape[-3], key.shape[-3]
     if query.ndim == 3:
-        query_seq_lengths, key_value_seq_lengths = (
-            x if x is None or np.shape(x) != () else (x,)
-            for x in (query_seq_lengths, key_value_seq_lengths)
-        )  # type: ignore[assignment]
+        lengths: Any = (query_seq_lengths, key_value_seq_lengths)
+        lengths = [x if x is None or np.shape(x) != () else [x] for x in lengths]
+        query_seq_lengths, key_value_seq_lengths = lengths
     if q_offset is None and queries != keys:
         raise ValueError(
             f"query has {queries} rows and key has {keys}, so q_offset must give the first "
@@ -207,15 +206,16 @@ def checked_counts(
 def mask_differs(selected: Mask, attended: Mask) -> jax.Array | None:
     """Raises if the masks are known to differ. If they are traced, says where they do: bool [B]."""
     advice = "pass the same q_offset, lengths, segment_ids and local_window_size to both calls"
-    if jax.tree.structure(selected) != jax.tree.structure(attended):
+    kinds = [(x.segments is None, x.sliding_window) for x in (selected, attended)]
+    if kinds[0] != kinds[1]:
         raise ValueError(f"stripes were selected for other segments or another window; {advice}")
     was, now = (jnp.column_stack(jax.tree.leaves(x)) for x in (selected, attended))
     differs = (was != now).any(1)
     if (known := known_value(differs)) is None:
         return differs
     if known.any():
-        was, now = was[:, :2].tolist(), now[:, :2].tolist()
-        what = "other segments" if was == now else f"the positions {was}, got {now}"
+        old, new = was[:, :2].tolist(), now[:, :2].tolist()
+        what = "other segments" if old == new else f"the positions {old}, got {new}"
         raise ValueError(f"stripes were selected for {what}; {advice}")
     return None
 

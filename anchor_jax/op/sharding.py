@@ -73,7 +73,9 @@ def _layout(
     }
     by_name |= {"lse": per_row, "delta": per_row}
     by_name["mask"] = jax.tree.map(lambda x: make(batch, *[None] * (x.ndim - 1)), task.mask)
-    given = (None if x is None else by_name.get(name, rows) for name, x in task._asdict().items())
+    given: Any = (
+        None if x is None else by_name.get(name, rows) for name, x in task._asdict().items()
+    )
     results = {Select: [lists], Backward: [rows, keys, keys]}
     attended = [rows, per_row, make(batch, heads, None)]
     return type(task)(*given), answer_from(task, results.get(type(task), attended))
@@ -103,7 +105,9 @@ def automatic(local: Local, task: Task, plan: Plan) -> Answer:
     leaves, tree = jax.tree.flatten(task)
 
     def flat(tokens: Any, *leaves: jax.Array) -> tuple[jax.Array, ...]:
-        return tuple(jax.tree.leaves(_on_shard(local, plan, tokens, tree.unflatten(leaves))))
+        return tuple(
+            jax.tree.leaves(_on_shard(local, plan, tokens, jax.tree.unflatten(tree, leaves)))
+        )
 
     def partition(mesh: Any, arguments: Any, _: Any) -> tuple[Any, ...]:
         batch, tokens, heads = (*arguments[0].sharding.spec, None, None, None)[:3]

@@ -21,7 +21,7 @@ def open_file(path: Path) -> Any:
 def write(path: Path, tensors: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
     """Atomically, and with no copy of the tensors as bytes."""
     # A folder, since the library has a temporary file of its own, which a kill would leave behind.
-    staged = path.parent / ".partial" / path.name
+    staged = path.with_name(f".{path.name}.partial") / path.name
     staged.parent.mkdir(exist_ok=True)
     try:
         # The library would write the bytes of a view as they lie.

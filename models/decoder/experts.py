@@ -23,7 +23,7 @@ class Experts(MLP):
 
     def __init__(self, linear: Callable[[str], Linear], config: LlamaConfig) -> None:
         super().__init__(linear, config)
-        self.router = linear("router")
+        self.router: Any = linear("router")
         self.chosen, self.normalises = config.num_experts_per_tok or 1, config.norm_topk_prob
 
     def __call__(self, x: jax.Array, layer: Any = 0) -> jax.Array:

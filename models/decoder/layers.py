@@ -1,6 +1,5 @@
 """The decoder's layers, with their weights stacked, and the loop over them."""
 
-import copy
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -96,12 +95,13 @@ def scan(config: LlamaConfig, layers: Layers, body: Body, carry: Any, per_layer:
         return lax.scan(body, carry, (numbers, _of_kind(layers, config, specs[0]), per_layer))
 
     def over(kinds: tuple[LayerSpec, ...], carry: Any, numbers: jax.Array) -> Any:
-        found, first = [], 0
+        found: list[Any] = []
+        first = 0
         for spec, run in itertools.groupby(kinds):
             kind, count = _of_kind(layers, config, spec), len(list(run))
 
             def one(carry: Any, number: jax.Array, kind: Layers = kind) -> Any:
-                return body(carry, (number, *_sliced((kind, per_layer), number)))
+                return body(carry, (number, _sliced(kind, number), _sliced(per_layer, number)))
 
             carry, records = lax.scan(one, carry, numbers[first : first + count])
             found, first = [*found, records], first + count
@@ -119,8 +119,8 @@ def scan(config: LlamaConfig, layers: Layers, body: Body, carry: Any, per_layer:
 
 
 def _of_kind(layers: Layers, config: LlamaConfig, spec: LayerSpec) -> Layers:
-    layers = copy.copy(layers)
-    layers.self_attn = module = copy.copy(layers.self_attn)
+    layers = jax.tree.map(lambda x: x, layers)  # New modules, which this trace may change.
+    module = layers.self_attn
     if spec.sliding_window is not None:
         module.local_window_size = int(spec.sliding_window) - 1
     if spec.rope != "usual":

@@ -281,7 +281,7 @@ def read_config(source: Source, overrides: Mapping[str, Any] | None) -> LlamaCon
     if "eos_token_id" in overrides:
         return config
     more = token_ids(source.json("generation_config.json", required=False).get("eos_token_id"))
-    more += tuple(x for x in tokenizer.ends_of_turn(source) if x < config.vocab_size)
+    more += tuple(x for x in tokenizer.eos_ids(source) if x < config.vocab_size)
     return dataclasses.replace(config, eos_token_id=tuple(sorted({*config.stop_tokens, *more})))
 
 

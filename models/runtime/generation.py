@@ -15,7 +15,7 @@ from anchor_jax.models.runtime.answer import Answer, checked_stops
 from anchor_jax.models.runtime.prefill import Prefill, prefill_step
 from anchor_jax.models.runtime.prompts import Tokens
 from anchor_jax.models.runtime.sampling import Sampling, sample
-from anchor_jax.models.tokenizer import Tokenizer
+from anchor_jax.models.tokenizer import Tokenizer, special_ids
 from anchor_jax.system.processes import uninterrupted
 
 type Reason = Literal["stop_token", "stop_string", "max_new_tokens", "context"]
@@ -48,6 +48,9 @@ class Request:
             raise TypeError(f"stop_tokens must be token ids, got {stops!r}; see stop_strings")
         if (strings := checked_stops(stop_strings)) and tokenizer is None:
             raise ValueError("stop_strings are found in the text, so give tokenizer= too")
+        if unknown := sorted(sampling.keys() - {*Sampling._fields[1:], "seed"}):
+            raise TypeError(f"{unknown[0]} is not a setting of sampling or of stopping")
+        stops += special_ids(tokenizer, strings) if tokenizer else []  # They are not in the text.
         return cls(max_new_tokens, Sampling.checked(**sampling), stops, strings, tokenizer)
 
 
@@ -230,14 +233,31 @@ def generate(
 ) -> Generation: ...
 
 
-def generate(
-    model: Llama, tokens: Tokens, *, details: bool = False, **options: Any
+def generate(  # type: ignore[misc]
+    model: Llama,
+    tokens: Tokens,
+    *,
+    mask: Tokens | None = None,
+    cache: KVCache | None = None,
+    max_new_tokens: int = 256,
+    temperature: float = 0.0,
+    top_p: float = 1.0,
+    top_k: int | None = None,
+    repetition_penalty: float = 1.0,
+    stop_tokens: Iterable[int] | None = None,
+    stop_strings: str | Iterable[str] = (),
+    tokenizer: Tokenizer | None = None,
+    seed: int = 0,
+    chunk_size: int | None = None,
+    details: bool = False,
 ) -> list[list[int]] | Generation:
     """Each sequence's new tokens; with `details`, the finished `Generation`. See `stream`.
 
     (answer,) = generate(model, [prompt], max_new_tokens=64)
     """
-    generation = finished(stream(model, tokens, **options))
+    arguments = dict(locals())
+    del arguments["details"]
+    generation = finished(stream(**arguments))
     return generation if details else generation.tokens
 
 

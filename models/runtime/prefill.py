@@ -20,6 +20,7 @@ from anchor_jax.models.runtime import cache as caches
 from anchor_jax.models.runtime import prompts
 from anchor_jax.models.runtime.compiling import ModelJit
 from anchor_jax.pallas_kernels.blocks import BLOCK
+from anchor_jax.system import cluster
 from anchor_jax.system.processes import uninterrupted
 
 if TYPE_CHECKING:
@@ -100,6 +101,8 @@ class Prefill:
     ) -> tuple[list[Chunk], KVCache]:
         """With `then`, the token after those of a single sequence, every next token is scored."""
         switch, is_new = model.config.rope.switch, cache is None
+        if cluster.is_joined():
+            cluster.check_same(ids.tobytes(), "the prompt")
         with uninterrupted():
             cache, before = _with_room(
                 model, cache, counts, ids.shape[1], self.max_length, self.spare

@@ -52,7 +52,9 @@ class Sampling(NamedTuple):
             raise ValueError(
                 f"repetition_penalty must be from 1e-6 to 1e6, got {repetition_penalty}"
             )
-        floats = np.float32([min(temperature, 1e30), max(top_p, 1e-30), repetition_penalty])
+        floats = np.array(
+            [min(temperature, 1e30), max(top_p, 1e-30), repetition_penalty], np.float32
+        )
         count = np.int32(min(top_k or 0, 2**30))
         return cls(jax.random.key(seed), floats[0], floats[1], count, floats[2])
 

@@ -70,7 +70,10 @@ def query_gradients(
                 slopes = weights * d_weights
                 return following, options.multiply_add(total, slopes.astype(dtype), keys)
 
-            state = (work.load_ids(zero + 1), filled(slot.shape, 0, jnp.float32))
+            state: tuple[jax.Array, ...] = (
+                work.load_ids(zero + 1),
+                filled(slot.shape, 0, jnp.float32),
+            )
             _, total = work.over_tiles(0, (0, rows - 1), one_tile, state)
             moves.sync_warpgroup()  # Every warp has read the queries, whose slot the result takes.
             work.store_rows(0, slot, total * scale)

@@ -45,7 +45,8 @@ class Work:
         index = rem(mine, groups) * shares + share
         self.block = Block.load(refs.spans, self.batch, index, tiling.rows)
         self.dropped, self._list, self._row = refs.dropped[mine], mine, share * tiling.rows
-        self._lse, self._skipped = lse, 0
+        self._lse = lse
+        self._skipped: jax.Array | int = 0
         if refs.lows is not None:
             self._skipped = div(refs.lows[mine, self._row], self.key_tile) * self.key_tile
             self.dropped += self._skipped

@@ -89,7 +89,7 @@ class Options(abc.ABC):
             leaves, tree = jax.tree.flatten(operands)
 
             def unflattened(*refs: Ref) -> None:
-                body(*tree.unflatten(refs[: len(leaves)]), *refs[len(leaves) :])
+                body(*jax.tree.unflatten(tree, refs[: len(leaves)]), *refs[len(leaves) :])
 
             return self.kernel(unflattened, name, **kwargs)(*leaves)
 

@@ -77,7 +77,7 @@ def tiny(name, family, settings, rope):
     config = transformers.AutoConfig.for_model(family, **(shape | settings))
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     for label, weight in model.named_parameters():
-        weight.normal_(1.0 if "norm" in label else 0.0, 0.25)
+        weight.normal_(1.0 if "norm" in label else 0.0, 0.2 if name in LONG_CONTEXT else 0.25)
         weight.copy_(weight.bfloat16())  # Exact in the 16 bits that it is stored in.
     tokens = torch.randint(48, (1, 200))
     golden = {"tokens": tokens, "logits": model(tokens).logits[0, ::8]}

@@ -16,6 +16,7 @@ from anchor_jax.evaluation.cases import Case
 from anchor_jax.evaluation.fidelity import Judge, compare, whole_prefill
 from anchor_jax.evaluation.store import Store
 from anchor_jax.models import Llama, Tokenizer, generate
+from anchor_jax.models.runtime.generation import finished
 from tests import support
 
 SPARSE = AnchorConfig(theta=4.0, step=1)
@@ -207,9 +208,9 @@ class CommandTest(absltest.TestCase):
             calls.append(None)
             if len(calls) == 4:
                 raise KeyboardInterrupt
-            return generate(*arguments, **options)
+            return finished(*arguments, **options)
 
-        with mock.patch.object(retrieval, "generate", counted):
+        with mock.patch.object(retrieval, "finished", counted):
             self.assertEqual(support.command(*flags)[0], 130)
             resumed = support.command_json(*flags)
         self.assertLen(calls, 5)  # Three finished, one was interrupted, and one was left.

@@ -1,8 +1,11 @@
+import datetime
 import functools
 import os
 import signal
 from unittest import mock
 
+import jax
+import jax.numpy as jnp
 from absl.testing import absltest
 
 from anchor_jax.models import Conversation, Llama, Tokenizer, generate
@@ -73,6 +76,10 @@ class ConversationTest(absltest.TestCase):
         self.assertEmpty(list(pieces))
 
     def test_ctrl_c_in_a_step_loses_no_work(self):
+        # A job that a shell starts in the background ignores the signal.
+        self.addCleanup(
+            signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler)
+        )
         for module, name in ((prefill, "prefill_step"), (generation, "decode_step")):
             chat, step, calls = self.start(), getattr(module, name), []
 
@@ -100,6 +107,22 @@ class ConversationTest(absltest.TestCase):
         self.assertLen(chat.messages, 2)
         self.assert_goes_on(chat)
         self.assertLess(self.ran[-1], 50)
+
+    def test_a_saved_cache_keeps_its_date_and_a_changed_model_does_not_reach_it(self):
+        dated, path = "{{ strftime_now('%F') }}" + support.TEMPLATE, support.scratch(self) / "cache"
+        model = jax.tree.map(jnp.copy, tiny())
+        chat = Conversation(model, tokenizer(dated), document=DOCUMENT, chunk_size=64)
+        chat._prompts.day = datetime.date(2001, 2, 3)
+        chat.prefill()
+        model.norm.weight[...] *= 2
+        chat.save_cache(path)
+        later = self.start(dated)
+        later.load_cache(path)
+        self.assertEqual(later.prefill(), 0)
+
+    def test_a_special_token_can_be_a_stop_string(self):
+        request = generation.Request.checked(tiny(), tokenizer(), stop_strings=["<|start|>", "a"])
+        self.assertEqual(request.stop_tokens, [257, 256])
 
     def test_what_may_start_a_stop_string_is_held_back(self):
         answer, pieces = Answer(tokenizer(), ["ab!"]), []

@@ -115,7 +115,7 @@ class DetailsTest(absltest.TestCase):
         options = {"tokenizer": Tokenizer.from_pretrained(support.tiny_folder()), "details": True}
         free = generate(tiny(), PROMPT, **options)
         (text,), (tokens,) = free.texts, free.tokens
-        stop = next(text[i : i + 2] for i in range(3, 20) if text[i : i + 2].isascii())
+        stop = next(x for x in text[3:] if x.isascii() and x not in text[:3])
         cut = generate(tiny(), PROMPT, stop_strings=["never", stop], **options)
         self.assertEqual((cut.texts, cut.reasons), ([text[: text.index(stop)]], ["stop_string"]))
         early = generate(tiny(), PROMPT, stop_strings=stop, stop_tokens=tokens[1:2], **options)

@@ -132,8 +132,7 @@ class CompiledTest(parameterized.TestCase):
     def lowered(self, tokens, capacity, attention=SPARSE, **changes):
         config = LlamaConfig.from_dict(support.TINY | {"intermediate_size": 1024} | changes)
         model = Llama(config, checkpoint.abstract(config, jnp.float32), attention)
-        shape = cache.shape_for(config, 1, capacity)
-        empty = jax.eval_shape(lambda: cache.empty(shape, jnp.float32, None))
+        empty = jax.eval_shape(lambda: cache.empty(config, 1, capacity, jnp.float32, None))
         ids = jax.ShapeDtypeStruct((1, tokens), jnp.int32)
         mode = "start" if tokens == capacity else "decode" if tokens == 1 else "continue"
         return prefill_step.lower(model, ids, empty.lengths, empty, mode)

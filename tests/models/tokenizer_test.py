@@ -75,6 +75,20 @@ class TemplateTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "nothing reads"):
             tokenizer.encode_prompt("hi", raw=True, enable_thinking=False)
 
+    def test_its_edits_cannot_make_a_control_token(self):
+        tokenizer = self.tokenizer("{{ messages[0].content.replace('/x', '') }}")
+        tokens = tokenizer.encode_prompt("</x|end|>")
+        self.assertEqual((tokenizer.decode(tokens), len(tokens)), ("<|end|>", 7))
+
+    def test_html_is_text_and_a_turn_ends_as_the_template_says(self):
+        built = tokenizers.Tokenizer.from_file(f"{support.tiny_folder()}/tokenizer.json")
+        built.add_tokens(["<td>"])
+        template = "{% for m in messages %}{{ m.content }}<|end|>{% endfor %}"
+        tokenizer = Tokenizer(built.to_str(), template, {"eos_token": "<|start|>"})
+        self.assertEqual(
+            data.encode(tokenizer, "<td>", "a", chat=True)[:2], ([259, 257], [64, 257])
+        )
+
     def test_joined_text_is_tokenized_as_joined(self):
         tokenizer = like_llama_2("<s>{{ messages[0].content }}:")
         want = tokenizer.encode("a: b")

@@ -9,6 +9,7 @@ from absl.testing import absltest, parameterized
 
 from anchor_jax.models import Quantized
 from anchor_jax.models.decoder.layers import Linear
+from anchor_jax.models.families.family import Tensor
 from anchor_jax.tuning import make_step, noise, quzo
 
 KEYS = jax.random.split(jax.random.key(0), 100_000)
@@ -106,7 +107,9 @@ class StepTest(parameterized.TestCase):
         # At 7, bfloat16's step is 0.03. The two sevens cancel, and leave the perturbation.
         weight = Quantized.of(np.tile([7.0, -7.0], (64, 1)), 4)
         probe = quzo.perturbed(weight, KEYS[0], 1e-3, 4)
-        out = Linear({"x.weight": probe}, "x", None, None)(jnp.ones(2, jnp.bfloat16))
+        out = Linear({"x.weight": probe}, "x", Tensor("x", (64, 2)), None)(
+            jnp.ones(2, jnp.bfloat16)
+        )
         wanted = (probe.widen() - weight.widen()).sum(1)
         self.assertGreater(np.abs(wanted).max(), 1e-3)
         np.testing.assert_allclose(out.astype(np.float32), wanted, atol=3e-5)
