@@ -46,29 +46,37 @@ def choose(implementation: str | None, dtype: DTypeLike, head_dim: int, target: 
     )
 
 
-def resolve(implementation: Implementation, shape: Shape, target: Target) -> Backend:
+def resolve(
+    implementation: Implementation, shape: Shape, target: Target, backward: bool = False
+) -> Backend:
     """Ready to run, with the tiling that won the sweep on this GPU if there was one."""
     if isinstance(implementation, Backend):
         return implementation
     name = choose(implementation, shape.dtype, shape.head_dim, target)
     if implementation is None and target.platform == "cuda":
         _explain_if_slower(name, shape, target)
+    is_checked = backward and implementation is None and BACKENDS[name].has_gradient_kernels
+    if is_checked and not _may_run(name, shape.dtype, shape.head_dim, target, backward):
+        return BACKENDS["xla"]
     tiling = target.gpu and Records(target.gpu, canonical(name)).tiling(shape)
     return named(name).configured(target, tiling=tiling)
 
 
-def _may_run(name: str, dtype: DTypeLike, head_dim: int, target: Target) -> bool:
+def _may_run(
+    name: str, dtype: DTypeLike, head_dim: int, target: Target, backward: bool = False
+) -> bool:
     if not BACKENDS[name].has_kernels or target.gpu is None:
         return True
-    result = trial.first_use(name, target.gpu, dtype, head_dim)
+    result = trial.first_use(name, target.gpu, dtype, head_dim, backward)
+    kernels = f"{name} backward kernels" if backward else f"{name} kernels"
     if "failed" in result:
         _warn_once(
-            f"anchor-jax will not use its {name} kernels, which failed their check on this GPU: "
+            f"anchor-jax will not use its {kernels}, which failed their check on this GPU: "
             f"{result['error']}\n`anchor-jax selftest` checks them again."
         )
     elif "error" in result:
         _warn_once(
-            f"anchor-jax picked its {name} kernels, and could not check them on this GPU: "
+            f"anchor-jax picked its {kernels}, and could not check them on this GPU: "
             f"{result['error']}\nRun `anchor-jax selftest` once, or pass implementation={name!r}."
         )
     return "failed" not in result

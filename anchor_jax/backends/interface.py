@@ -26,6 +26,7 @@ class Backend(abc.ABC):
 
     # GPU kernels are tried in a child process before their first use, and a CPU interprets them.
     has_kernels = False
+    has_gradient_kernels = False  # They get a verdict of their own.
     # Host callbacks must be seen while tracing, so such a backend cannot wait for lowering.
     has_callbacks = False
 
@@ -62,5 +63,7 @@ class Backend(abc.ABC):
             found = self.gradients(task, plan)
             if plan.summaries:
                 found = jax.tree.map(jax.numpy.add, found, backward.of_summaries(task, plan))
-            return Gradients(*(x.astype(task.query.dtype) for x in found))
+            # Those of keys and values may yet be summed over devices.
+            sums = (x.astype("float32") for x in found[1:])
+            return Gradients(found.query.astype(task.query.dtype), *sums)
         return self.select(task, plan) if isinstance(task, Select) else self.attend(task, plan)

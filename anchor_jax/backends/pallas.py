@@ -23,6 +23,7 @@ class Pallas(Backend):
     package: str
     head_sizes: tuple[int, ...]
     uses_wgmma: bool = False
+    has_gradient_kernels: bool = False
     has_kernels = True
 
     def objection(self, dtype: DTypeLike, head_dim: int, target: Target | None) -> str | None:

@@ -6,7 +6,7 @@ from anchor_jax.backends.xla import Xla
 
 # Best first. The last serves every call.
 BACKENDS: dict[str, Backend] = {
-    "mosaic": Pallas("hopper", (64, 96, 128, 256), uses_wgmma=True),
+    "mosaic": Pallas("hopper", (64, 96, 128, 256), uses_wgmma=True, has_gradient_kernels=True),
     "mosaic_mma": Pallas("ampere", (16, 32, 64, 96, 128, 256)),
     "xla": Xla(),
 }

@@ -36,7 +36,7 @@ def run(backend: str, gpu: Any, timeout: float, **job: Any) -> dict[str, Any]:
         ["anchor_jax.testing.selftest", json.dumps(job)], timeout, env, _judge_crash
     )
     if gpu is not None:
-        records = Records(gpu, backend)
+        records = _records(gpu, backend, job.get("backward", False))
         if result.get("failed") == "running":
             records.record_failure(result["error"])
         elif "error" not in result:
@@ -47,21 +47,27 @@ def run(backend: str, gpu: Any, timeout: float, **job: Any) -> dict[str, Any]:
     return result
 
 
-def first_use(backend: str, gpu: Any, dtype: DTypeLike, head_dim: int) -> dict[str, Any]:
+def first_use(
+    backend: str, gpu: Any, dtype: DTypeLike, head_dim: int, backward: bool = False
+) -> dict[str, Any]:
     """The verdict in the form of `run`'s result: from the records, or else from a short trial."""
-    records = Records(gpu, backend)
+    records = _records(gpu, backend, backward)
     if reason := records.failure():
         return {"error": reason, "failed": "running"}
     if records.has_passed(dtype, head_dim):
         return {}
-    return _once(backend, gpu, jnp.dtype(dtype).name, head_dim)
+    return _once(backend, gpu, jnp.dtype(dtype).name, head_dim, backward)
 
 
 @functools.cache
-def _once(backend: str, gpu: Any, dtype: str, head_dim: int) -> dict[str, Any]:
+def _once(backend: str, gpu: Any, dtype: str, head_dim: int, backward: bool) -> dict[str, Any]:
     """Once a process, even if it gave no verdict or the verdict could not be saved."""
     progress.note(f"anchor-jax: checking the {backend} kernels on this GPU, once...")
-    return run(backend, gpu, _FIRST_USE_SECONDS, only=(dtype, head_dim))
+    return run(backend, gpu, _FIRST_USE_SECONDS, only=(dtype, head_dim), backward=backward)
+
+
+def _records(gpu: Any, backend: str, backward: bool) -> Records:
+    return Records(gpu, backend + "-backward" * backward)
 
 
 def _judge_crash(done: subprocess.CompletedProcess[str]) -> dict[str, Any]:

@@ -44,5 +44,5 @@ def run(args: argparse.Namespace) -> int:
                 f"passed ({result['mode']}): {result['cases']} cases in {result['seconds']:.0f} s, "
                 f"worst error {result['worst_error']:.1e}"
             )
-        print(f"{result['backend']:10} {verdict}")
+        print(f"{result['backend']:10} {'backward: ' * result.get('backward', False)}{verdict}")
     return int(not passed)

@@ -15,6 +15,7 @@ from anchor_jax.core.mask import run_starts
 from anchor_jax.core.online_softmax import precision_for
 from anchor_jax.op import checks
 from anchor_jax.op.attention import anchor_attention
+from anchor_jax.op.sharding import whole_along_tokens
 
 
 def make_attention_fn(
@@ -24,10 +25,10 @@ def make_attention_fn(
 
         nnx.MultiHeadAttention(8, 512, attention_fn=make_attention_fn(), decode=False, rngs=rngs)
 
-    It takes a causal mask, with or without padding and segments, and is causal given none. Any
-    other mask raises; under `jit`, where it cannot, that sequence comes out as NaN. One row over
-    many keys, which is decoding, is dense and takes any mask. A bias, active dropout, or a request
-    for the attention weights raises.
+    It takes a causal mask, with or without padding and segments, and is causal given none. A row
+    whose own key is masked is padding, and comes out as zeros. Any other mask raises; under `jit`,
+    where it cannot, that sequence comes out as NaN. One row over many keys, which is decoding, is
+    dense and takes any mask. A bias, active dropout, or a request for the attention weights raises.
     """
     with_defaults(config)
     backends.check_name(implementation)
@@ -144,8 +145,11 @@ def _read(mask: jax.Array, is_causal: bool) -> Any:
     ids = jnp.arange(mask.shape[-1])
     is_past = ids[None] <= ids[:, None]
     mask = mask & is_past[None, None] if is_causal else mask
-    is_real = jnp.diagonal(mask[:, 0], 0, 1, 2)
-    segments = run_starts(is_real[:, 1:] & jnp.diagonal(mask[:, 0], -1, 1, 2))
+    is_real, continues = (
+        whole_along_tokens((mask[:, 0] & (ids[None] == ids[:, None] - back)[None]).any(-1))
+        for back in (0, 1)
+    )
+    segments = run_starts((is_real & continues)[:, 1:])
     wanted = (is_past[None] & (ids[None, None] >= segments[..., None]))[:, None]
     is_right = (~is_real[:, None, :, None] | (mask == wanted)) & (~mask | is_real[:, None, None])
     return segments, is_real, is_right.all((1, 2, 3))

@@ -273,7 +273,9 @@ def _attend_on(
     if differs is None:
         return attended
     # A traced call cannot be refused, but must not look right.
-    return attended._replace(out=jnp.where(differs[:, None, None, None], jnp.nan, attended.out))
+    factor = jnp.where(differs, jnp.nan, 1)[:, None, None]
+    out = attended.out * factor[..., None].astype(query.dtype)
+    return Attended(out, attended.lse * factor, attended.kept)
 
 
 def _for_selection(query: jax.Array, limit: Any, scoring: Scoring | None) -> Any:

@@ -51,7 +51,7 @@ def _backward(plan: Plan, implementation: Implementation, saved: Any, cotangents
 
 
 def _placed_like(x: jax.Array, like: jax.Array) -> jax.Array:
-    sharding = jax.typeof(like).sharding
+    x, sharding = x.astype(like.dtype), jax.typeof(like).sharding
     return jax.reshard(x, sharding) if sharding.mesh.explicit_axes else x
 
 

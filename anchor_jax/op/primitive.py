@@ -64,7 +64,7 @@ def _result_types(*leaves: Any, tree: Any, plan: Plan, **_: Any) -> list[Any]:
         return query.update(shape=shape, dtype=jnp.dtype(dtype), sharding=unsharded)
 
     if isinstance(task, Backward):
-        return [query, *[like_query(key.shape, key.dtype)] * 2]
+        return [query, *[like_query(key.shape, jnp.float32)] * 2]
     lists = (query.shape[0], query.shape[2], plan.groups)
     if isinstance(task, Select):
         return [like_query((*lists, ceil_div(key.shape[1], WORD)), jnp.uint32)]
@@ -77,7 +77,9 @@ def _lower(
     query, key = context.avals_in[:2]
     target = backends.Target.of(platform)
     shape = backends.Shape(query.dtype, query.shape[-1], plan.step, key.shape[1])
-    backend = backends.resolve(implementation, shape, target)
+    backend = backends.resolve(
+        implementation, shape, target, isinstance(tree.unflatten(operands), Backward)
+    )
 
     def flat(*leaves: jax.Array) -> list[jax.Array]:
         # Indices and floats are 32-bit whatever the user has enabled.

@@ -32,5 +32,5 @@ def spoilt(task: Attend, attended: Attended) -> Attended:
     sees = (latest >= mask.firsts(positions)[..., None])[..., None]
     is_spoilt = sees | ~jnp.isfinite(query).all(-1).reshape(*sees.shape[:3], -1)
     is_spoilt = is_spoilt.reshape(lse.shape) & mask.is_real(positions)[..., None]
-    out = jnp.where(is_spoilt[..., None], jnp.nan, out)
-    return Attended(out, jnp.where(is_spoilt, jnp.nan, lse), kept)
+    nans = jnp.where(is_spoilt, jnp.nan, 0)  # Added, so that a loss's NaN reaches the gradients.
+    return Attended(out + nans[..., None].astype(out.dtype), lse + nans, kept)

@@ -156,7 +156,7 @@ def spread(local: Local, task: Any, plan: Plan) -> Answer:
     if isinstance(task, Select):
         return exchange.in_order(found)
     if sums is not None:
-        return Gradients(exchange.collected(found), *(x.astype(task.key.dtype) for x in sums))
+        return Gradients(exchange.collected(found), *sums)
     return Attended(
         exchange.collected(found.out), exchange.collected(found.lse), exchange.in_order(found.kept)
     )

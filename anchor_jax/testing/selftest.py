@@ -44,7 +44,8 @@ class _Case(NamedTuple):
     head_dim: int
     config: AnchorConfig
     is_ragged: bool  # And continues a prefix.
-    trains: bool = False  # On packed segments, with a soft cap.
+    is_packed: bool = False  # In segments, with a soft cap.
+    window: int | None = None
 
 
 _CASES = (
@@ -52,14 +53,15 @@ _CASES = (
     _Case("float16", 64, AnchorConfig(budget=0.1, step=2, summaries=True), True),
     _Case("bfloat16", 64, AnchorConfig(rule="mean", theta=6.0, step=3, summaries=True), True),
     _Case("float16", 128, AnchorConfig(budget=0.1), False),
-    _Case("bfloat16", 128, AnchorConfig(), False, trains=True),
-    _Case("float16", 96, AnchorConfig(theta=7.0), True, trains=True),
-    _Case("bfloat16", 256, AnchorConfig(), True, trains=True),
+    _Case("bfloat16", 128, AnchorConfig(), False, is_packed=True),
+    _Case("float16", 96, AnchorConfig(), True, window=300),
+    _Case("bfloat16", 256, AnchorConfig(), True),
     _Case("bfloat16", 32, AnchorConfig(), True),
     _Case("float16", 16, AnchorConfig(theta=7.0), False),
 )
 # An odd step has its own tiling.
 _FIRST_USE = (_Case("", 0, AnchorConfig(), False), _CASES[2], _CASES[4])
+_BACKWARD = (_CASES[0], *_CASES[4:7])
 LONG = (65536, 32, 8, 128)  # Tokens, heads, KV heads and head size: those of Llama-3.1-8B.
 
 
@@ -69,16 +71,18 @@ def run(implementation: str | None, timeout: float) -> Iterator[dict[str, Any]]:
     for name in [implementation] if implementation else backends.BACKENDS:
         backend = backends.named(name)
         if (reason := backend.objection(jnp.bfloat16, 128, target)) is None:
-            jobs.append((name, "run"))
+            jobs += [(name, "run", x) for x in (False, True)[: 1 + backend.has_gradient_kernels]]
         elif target.platform == "cpu" and _can_interpret(backend):
-            jobs.append((name, "interpreted"))
+            jobs.append((name, "interpreted", False))
         else:
             yield {"backend": name, "mode": "skipped", "reason": reason}
 
-    def one(job: tuple[str, str]) -> dict[str, Any]:
-        name, mode = job
-        result = trial.run(backends.canonical(name), target.gpu, timeout, mode=mode)
-        return {"backend": name, "mode": mode, **result}
+    def one(job: tuple[str, str, bool]) -> dict[str, Any]:
+        name, mode, backward = job
+        result = trial.run(
+            backends.canonical(name), target.gpu, timeout, mode=mode, backward=backward
+        )
+        return {"backend": name, "mode": mode, "backward": backward, **result}
 
     with concurrent.futures.ThreadPoolExecutor() as pool:
         yield from pool.map(one, jobs)
@@ -90,7 +94,9 @@ def _can_interpret(backend: backends.Backend) -> bool:
     return backend.has_kernels and is_new_enough
 
 
-def child(backend: str, gpu: int | None, mode: str = "run", only: Any = None) -> dict[str, Any]:
+def child(
+    backend: str, gpu: int | None, mode: str = "run", only: Any = None, backward: bool = False
+) -> dict[str, Any]:
     """The result, whose fields `trial.py` reads."""
     for name, value in _USUAL.items():
         jax.config.update(name, value)
@@ -100,12 +106,12 @@ def child(backend: str, gpu: int | None, mode: str = "run", only: Any = None) ->
     is_on_gpu = gpu is not None and backends.named(backend).has_kernels
     watch = _Watch(HANG_SECONDS if is_on_gpu else threading.TIMEOUT_MAX)
     clock, errors, place = progress.Stopwatch(), [], ""
-    cases = _cases(backend, mode, only)
+    cases = _cases(backend, mode, only, backward)
     try:
         for number, case in enumerate(cases):
             place = f"{case.dtype}, head size {case.head_dim}, {case.config}"
-            errors.append(_check(number, case, backend, mode, watch))
-        if is_on_gpu and only is None:
+            errors.append(_check(number, case, backend, mode, watch, backward))
+        if is_on_gpu and only is None and not backward:
             place = f"the default config at {LONG[0]:,} tokens"
             errors.append(check_long(backend, *LONG, watch=watch))
     except Exception as error:
@@ -146,17 +152,20 @@ def _start_on(gpu: int) -> None:
     jnp.ones(1).block_until_ready()
 
 
-def _cases(backend: str, mode: str, only: Any) -> list[_Case]:
+def _cases(backend: str, mode: str, only: Any, backward: bool) -> list[_Case]:
     if only is not None:
-        return [case._replace(dtype=only[0], head_dim=only[1]) for case in _FIRST_USE]
+        cases = list(_BACKWARD[:2] if backward else _FIRST_USE)
+        return [case._replace(dtype=only[0], head_dim=only[1]) for case in cases]
+    if backward:
+        return list(_BACKWARD)
     fits = functools.partial(backends.named(backend).objection, target=None)
     if fits(jnp.float32, 64) is None:
-        return [x if i % 2 else x._replace(dtype="float32") for i, x in enumerate(_CASES[:5])]
+        return [x if i % 2 else x._replace(dtype="float32") for i, x in enumerate(_CASES[:4])]
     cases = [case for case in _CASES if fits(case.dtype, case.head_dim) is None]
     return cases[:2] if mode == "interpreted" else cases
 
 
-def _check(seed: int, case: _Case, backend: str, mode: str, watch: Any) -> float:
+def _check(seed: int, case: _Case, backend: str, mode: str, watch: Any, backward: bool) -> float:
     is_interpreted = mode == "interpreted"
     length, heads, kv_heads = (900, 1, 1) if is_interpreted else (3000, 4, 2)
     target = backends.Target.here()
@@ -165,14 +174,14 @@ def _check(seed: int, case: _Case, backend: str, mode: str, watch: Any) -> float
         implementation = dataclasses.replace(implementation, groups_per_launch=3)
     shape = (1 + case.is_ragged, length, heads, case.head_dim)
     query, key, value = striped_inputs(seed, shape, kv_heads, case.dtype, case.config.step)
-    where: dict[str, Any] = {}
+    where: dict[str, Any] = {"gradients": backward, "local_window_size": case.window}
     if case.is_ragged:
         offset = length // 2 + 1
         query = query[:, offset:]
-        where = {"q_offset": [offset, 3], "key_value_seq_lengths": [length, 200]}
-    if case.trains:
+        where |= {"q_offset": [offset, 3], "key_value_seq_lengths": [length, 200]}
+    if case.is_packed:
         ids = np.tile(np.digitize(np.arange(length), (77, length - 200)), (shape[0], 1))
-        where |= {"segment_ids": ids, "logits_soft_cap": 20.0, "gradients": True}
+        where |= {"segment_ids": ids, "logits_soft_cap": 20.0}
     return verify.verify(query, key, value, case.config, implementation, watch=watch, **where).error
 
 

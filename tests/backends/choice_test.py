@@ -50,7 +50,8 @@ class ChoiceTest(parameterized.TestCase):
         ("bfloat16", 128, 10, "mosaic_mma"),
         ("float16", 16, 12, "mosaic_mma"),
         ("bfloat16", 128, 7, "xla"),
-        ("bfloat16", 96, 9, "xla"),
+        ("bfloat16", 96, 9, "mosaic"),
+        ("bfloat16", 80, 9, "xla"),
         ("float32", 128, 9, "xla"),
     )
     def test_the_best_that_fits(self, dtype, head_dim, major, want):
@@ -121,7 +122,7 @@ def child_on_a_mock_gpu():
         if trouble == "no access":
             raise RuntimeError("CUDA_ERROR_DEVICE_UNAVAILABLE")
 
-    def run(query, key, value, where, config, _, fused):
+    def run(*arguments):
         if trouble == "hang":
             time.sleep(600)
         if trouble == "crash":
@@ -132,8 +133,8 @@ def child_on_a_mock_gpu():
             raise jax.errors.JaxRuntimeError("INTERNAL: CUDA_ERROR_ILLEGAL_ADDRESS")
         if trouble == "no memory":
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
-        *others, out, lse = right(query, key, value, where, config, "xla", fused)
-        return *others, out * (1.1 if trouble == "wrong" else 1), lse
+        mask, density, out, *rest = right(*arguments[:7], "xla", *arguments[8:])
+        return mask, density, out * (1.1 if trouble == "wrong" else 1), *rest
 
     def compile_it():
         print("{\n  a compiler's dump")
@@ -226,6 +227,12 @@ class FirstUseTest(parameterized.TestCase):
         list(selftest.run("mosaic", 60))
         self.tried.clear()
         self.assertEqual((self.choose(), self.tried), ("mosaic", []))
+
+    def test_the_backward_kernels_have_a_verdict_of_their_own(self):
+        Records(self.target.gpu, "mosaic-backward").record_failure("it was wrong")
+        with self.assertWarnsRegex(UserWarning, "will not use its mosaic backward kernels"):
+            self.assertIs(backends.resolve(None, SHAPE, self.target, True), backends.named("xla"))
+        self.assertTrue(backends.resolve(None, SHAPE, self.target).has_kernels)
 
     def test_with_every_kernel_failed_xla_serves(self):
         for name in ("mosaic", "mosaic_mma"):

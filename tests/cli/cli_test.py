@@ -184,8 +184,6 @@ class CommandTest(parameterized.TestCase):
         self.assertIn(message, err.splitlines()[-1])
 
     def test_as_a_module_beside_a_models_py_and_it_keeps_its_compilations(self):
-        self.enter_context(mock.patch.dict(os.environ))
-        os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
         (self.folder / "models.py").write_text("raise SystemExit('the wrong models')")
         env = os.environ | {"PYTHONPATH": str(support.ROOT), "XDG_CACHE_HOME": str(self.folder)}
         env.pop("JAX_COMPILATION_CACHE_DIR", None)
@@ -210,7 +208,7 @@ class SelftestTest(absltest.TestCase):
 
     def test_passes(self):
         (result,) = support.command_json("selftest", "--implementation=xla")["backends"]
-        self.assertEqual((result["mode"], result["cases"]), ("run", 5))
+        self.assertEqual((result["mode"], result["cases"]), ("run", 4))
 
     def test_a_hang_is_a_failure(self):
         status, out, _ = support.command("selftest", "--implementation=xla", "--timeout=0.1")
