@@ -87,7 +87,8 @@ def make_attention_fn(
         mask = _flat_mask(mask, query.shape, keys)
         if is_decoding:
             with jax.default_matmul_precision(precision_for(dtype).name.lower()):
-                return jax.nn.dot_product_attention(*flat, mask=mask).reshape(query.shape)
+                out = jax.nn.dot_product_attention(flat[0], flat[1], flat[2], mask=mask)
+            return out.reshape(query.shape)
         return _masked(flat, mask, is_causal, options).reshape(query.shape)
 
     return attention_fn
