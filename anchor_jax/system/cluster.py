@@ -34,6 +34,11 @@ def join(address: str | None, count: int | None, number: int | None) -> None:
     except ValueError as error:
         raise ValueError(f"{error} Give --num-processes and --process-id.") from error
     _joined = jax.process_count() > 1
+    if _joined and jax.default_backend() == "cpu":
+        # Gloo greets each peer on descriptor 1, which would spoil the results there.
+        sys.stdout = os.fdopen(os.dup(1), "w", 1, sys.stdout.encoding, sys.stdout.errors)
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
 
 
 def is_joined() -> bool:

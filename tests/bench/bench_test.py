@@ -10,8 +10,9 @@ from absl.testing import absltest
 
 from anchor_jax import AnchorConfig, backends
 from anchor_jax.backends.records import Records
-from anchor_jax.bench import measure, op, report, suite
+from anchor_jax.bench import balance, measure, op, report, suite
 from anchor_jax.core.config import with_defaults
+from anchor_jax.models import Llama
 from anchor_jax.system import processes
 from anchor_jax.testing.verify import MismatchError
 from tests import support
@@ -33,6 +34,15 @@ class BenchTest(absltest.TestCase):
             row["stage_seconds"], ["anchor", "anchor and selection", "attention"]
         )
         self.assertStartsWith(plot.read_bytes(), b"\x89PNG")
+
+    def test_balance_where_nothing_is_dropped(self):
+        config = AnchorConfig(theta=float("inf"), step=1)
+        model = Llama.from_pretrained(support.tiny_folder(), attention=config)
+        two, three = balance.run(model, support.random_tokens(512), (2, 3))
+        late_half = sum(range(257, 513)) / sum(range(513))
+        self.assertAlmostEqual(two.pop("in_order"), 2 * late_half)
+        self.assertEqual(two, {"devices": 2, "dealt": 1, "by_heads": 1})
+        self.assertIsNone(three["by_heads"])
 
     def test_a_wrong_answer_gets_no_figure(self):
         right = op.anchor_attention
