@@ -67,9 +67,8 @@ def _pairs(model: Llama, tokens: np.ndarray) -> np.ndarray:
     @jax.jit
     def count(model: Llama) -> Any:
         strategy = Strategy(counting, limits_of(model))
-        return forward(model, jnp.array(tokens[None]), jnp.array([len(tokens)]), strategy=strategy)[
-            2
-        ]
+        ids, lengths = jnp.array(tokens[None]), jnp.array([len(tokens)])
+        return forward(model, ids, lengths, strategy=strategy)[2]
 
     return np.asarray(count(model), np.float64)[:, 0]
 
@@ -81,4 +80,4 @@ if __name__ == "__main__":
     text = texts.first_tokens(
         texts.read(path), Tokenizer.from_pretrained(name), llama.config, texts.DEFAULT_TOKENS
     )
-    print(json.dumps(run(llama, text, (2, 3, 4, 5, 8))))
+    print(json.dumps(run(llama, text, tuple(range(2, 9)))))

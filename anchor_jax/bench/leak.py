@@ -1,6 +1,7 @@
-"""Whether training learns to read the future from the stripes: python -m anchor_jax.bench.leak
+"""Whether training reads the future from the stripes: python -m anchor_jax.bench.leak [THETA]
 
 The tokens are independent and uniform, so no causal model's loss can fall below their entropy.
+An infinite theta, which drops nothing, is the control.
 """
 
 import json
@@ -21,12 +22,13 @@ from anchor_jax.system import progress
 _VOCABULARY, _TOKENS, _BATCH = 8, 768, 2
 _FIRST = 384  # The first row that has candidates.
 _SIZES: Any = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
-_CONFIG = AnchorConfig(theta=5.0, step=1)
 
 
-def run(steps: int) -> dict[str, Any]:
+def run(steps: int, theta: float) -> dict[str, Any]:
     shape = LlamaConfig(vocab_size=_VOCABULARY, num_hidden_layers=2, **_SIZES)
-    model = Llama(shape, attention=_CONFIG, dtype="float32", rngs=nnx.Rngs(0))
+    model = Llama(
+        shape, attention=AnchorConfig(theta=theta, step=1), dtype="float32", rngs=nnx.Rngs(0)
+    )
     optimizer = optax.adam(optax.cosine_decay_schedule(3e-3, steps))
     state, random = optimizer.init(jax.tree.leaves(model)), np.random.default_rng(0)
 
@@ -46,7 +48,7 @@ def run(steps: int) -> dict[str, Any]:
 
     for _ in progress.bar(range(steps), "Training"):
         model, state = jax.block_until_ready(step(model, state, draw()))
-    excess = np.array([loss(model, draw()) for _ in range(300)], float) - math.log(_VOCABULARY)
+    excess = np.array([loss(model, draw()) for _ in range(1000)], float) - math.log(_VOCABULARY)
     return {
         "steps": steps,
         "density": float(whole_prefill(model, draw()[0, :-1])[1].mean()),
@@ -56,4 +58,4 @@ def run(steps: int) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(run(int(sys.argv[1]) if sys.argv[1:] else 3000)))
+    print(json.dumps(run(12000, float(sys.argv[1]) if sys.argv[1:] else 5.0)))

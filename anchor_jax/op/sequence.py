@@ -45,24 +45,31 @@ class Deal:
     def rounds(self) -> int:
         return ceil_div(self.groups, self.devices * self.chunk_groups)
 
+    @property
+    def empty(self) -> int:
+        """Chunks that fill up the rounds. They come before place 0, beside the cheapest ones."""
+        return self.rounds * self.devices - ceil_div(self.groups, self.chunk_groups)
+
     def seat(self, round_: Any, device: Any) -> Any:
         """Which of a round's chunks a device gets; and so too which device gets that chunk.
 
-        Rounds run backwards by the parity of their bits, which evens out a cost that grows in a
-        line, and from four rounds on one that bends.
+        Counted from the last, rounds run backwards by the parity of their bits. That evens out a
+        cost that grows in a line, and from four rounds on one that bends.
         """
-        is_backwards = sum(round_ >> bit for bit in range(self.rounds.bit_length())) & 1
+        later = self.rounds - 1 - round_
+        is_backwards = sum(later >> bit for bit in range(self.rounds.bit_length())) & 1
         return device + is_backwards * (self.devices - 1 - 2 * device)
 
     def owner(self, place: Any) -> Any:
-        return self.seat(*divmod(place // self.chunk_rows, self.devices))
+        return self.seat(*divmod(place // self.chunk_rows + self.empty, self.devices))
 
     def place(self, device: Any, slot: Any) -> Any:
         round_, row = divmod(slot, self.chunk_rows)
-        return (round_ * self.devices + self.seat(round_, device)) * self.chunk_rows + row
+        chunk = round_ * self.devices + self.seat(round_, device) - self.empty
+        return chunk * self.chunk_rows + row
 
     def slots_before(self, device: Any, place: Any) -> Any:
-        first = place // (self.devices * self.chunk_rows) * self.chunk_rows
+        first = (place // self.chunk_rows + self.empty) // self.devices * self.chunk_rows
         return first + (place - self.place(device, first)).clip(0, self.chunk_rows)
 
     def most_sent(self, length: int) -> int:
@@ -107,7 +114,7 @@ class _Exchange:
     def in_order(self, x: jax.Array) -> jax.Array:
         """Every device's [rounds, B, N, a chunk's groups, ...] as [B, N, groups, ...]."""
         deal = self.deal
-        rounds, seats = np.divmod(np.arange(deal.rounds * deal.devices), deal.devices)
+        rounds, seats = np.divmod(np.arange(deal.empty, deal.rounds * deal.devices), deal.devices)
         chunks = lax.all_gather(x, self.mask.axis)[deal.seat(rounds, seats), rounds]
         return lax.collapse(jnp.moveaxis(chunks, 0, 2), 2, 4)[:, :, : deal.groups]
 
@@ -116,7 +123,8 @@ class _Exchange:
 
     def _shift(self, slots: jax.Array) -> jax.Array:
         """A query array starts at its first real row, so the very first chunk moves up."""
-        return jnp.where((self.me == 0) & (slots < self.deal.chunk_rows), self.lead, 0)
+        is_first = (self.me == self.deal.owner(0)) & (slots < self.deal.chunk_rows)
+        return jnp.where(is_first, self.lead, 0)
 
     def _swapped(self, x: jax.Array) -> jax.Array:
         return lax.all_to_all(x, self.mask.axis, 1, 1)

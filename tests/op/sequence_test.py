@@ -55,13 +55,14 @@ class SequenceTest(parameterized.TestCase):
         self.assertEqual((stripes, shard), (0, case[-1]))
         np.testing.assert_array_less(errors, 1e-4)
 
-    @parameterized.parameters((2, 8), (4, 16), (3, 100), (8, 256), (32, 8192))
-    def test_the_deal_is_even_for_a_cost_that_grows(self, devices, groups):
-        owners = Deal(devices, groups, 4).owner(np.arange(groups) * 512)
-        for power in (0.5, 1):
-            work = np.bincount(owners, (np.arange(groups) + 0.5) ** power)
-            self.assertLen(work, devices)
-            self.assertLess(work.max() / work.mean(), 1.15)
+    @parameterized.parameters(2, 3, 4, 5, 7, 8, 32)
+    def test_the_deal_is_even_for_a_cost_that_grows(self, devices):
+        for groups in (*range(4 * devices, 20 * devices), 8192):
+            owners = Deal(devices, groups, 4).owner(np.arange(groups) * 512)
+            for power in (0.5, 1):
+                work = np.bincount(owners, (np.arange(groups) + 0.5) ** power)
+                self.assertLen(work, devices)
+                self.assertLess(work.max() / work.mean(), 1.15, groups)
 
 
 if __name__ == "__main__":
