@@ -16,7 +16,14 @@ from anchor_jax.core.config import AnchorConfig
 from anchor_jax.models import parallel
 from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.decoder.experts import Experts
-from anchor_jax.models.decoder.parts import MLP, Linear, NormOverHeads, RMSNorm, by_rows
+from anchor_jax.models.decoder.parts import (
+    MLP,
+    Linear,
+    NormOverHeads,
+    RMSNorm,
+    by_rows,
+    by_rows_on_cpu,
+)
 from anchor_jax.models.families.family import LayerSpec
 from anchor_jax.models.weights.checkpoint import Weights
 from anchor_jax.nn import AnchorAttention
@@ -79,7 +86,7 @@ class Layers(nnx.Module):
         x += normed(self.norms.after_attention, attended)
         if isinstance(self.mlp, Experts):
             return mlp(x, where["layer"]), cache
-        return by_rows(mlp, x) if self.mlp.up_proj.has_small_terms else mlp(x), cache
+        return (by_rows if self.mlp.up_proj.has_small_terms else by_rows_on_cpu)(mlp, x), cache
 
 
 type Body = Callable[[Any, tuple[jax.Array, Layers, Any]], tuple[Any, Any]]

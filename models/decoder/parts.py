@@ -16,7 +16,9 @@ from anchor_jax.models.weights import quantized
 from anchor_jax.models.weights.checkpoint import Weights
 from anchor_jax.models.weights.quantized import Quantized
 
-_ROWS = 4096
+_ROWS, _ROWS_ON_CPU = 4096, 1024
+
+type OfRows = Callable[[jax.Array], jax.Array]
 
 
 def project(x: jax.Array, weight: jax.Array, dtype: Any = None) -> jax.Array:
@@ -25,12 +27,21 @@ def project(x: jax.Array, weight: jax.Array, dtype: Any = None) -> jax.Array:
     )
 
 
-def by_rows(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+def by_rows(function: OfRows, x: jax.Array, size: int = _ROWS) -> jax.Array:
     """Bounds float32 sums, which for a long prompt would be the largest arrays of the pass."""
     rows = x.reshape(-1, x.shape[-1])
     if len(rows) <= _ROWS:
         return function(x)
-    return jax.lax.map(function, rows, batch_size=_ROWS).reshape(*x.shape[:-1], -1)
+    return jax.lax.map(function, rows, batch_size=size).reshape(*x.shape[:-1], -1)
+
+
+def by_rows_on_cpu(function: OfRows, x: jax.Array) -> jax.Array:
+    """There an MLP is faster when its wide activations stay in the processor's cache."""
+    if math.prod(x.shape[:-1]) <= _ROWS:
+        return function(x)
+    return jax.lax.platform_dependent(
+        x, cpu=lambda x: by_rows(function, x, _ROWS_ON_CPU), default=function
+    )
 
 
 class Linear(nnx.Module):

@@ -49,6 +49,10 @@ class PrefillTest(parameterized.TestCase):
         assert_close(chunked.values, whole.values)
         self.assertEqual(chunked.lengths.tolist(), [900])
 
+    def test_an_mlp_that_runs_by_rows_gives_the_same(self):
+        many = np.tile(TOKENS, (5, 1))  # Past 4,096 rows, and no multiple of a piece.
+        assert_close(tiny(None)(many), np.tile(plain(None), (5, 1, 1)))
+
     @parameterized.parameters((SPARSE, 640), (None, 640), (None, 1), (None, 899))
     def test_continues_from_a_prefix_whatever_lies_past_it(self, attention, cut):
         _, prefix = tiny(attention).prefill(TOKENS[:, :cut])
