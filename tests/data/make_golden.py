@@ -59,6 +59,18 @@ LONG_CONTEXT = {
 MESSAGES = [{"role": "user", "content": "\nExplain in two sentences why the sky is blue."}]
 
 
+def exact_angles(rotary, args, rounded):
+    """A hook for Gemma, whose norms here have a gain of 2. With that, the float32 rounding of
+    transformers' angles moves its logits by 1.3e-4, which is more than the tests allow."""
+    _, positions, kind = args
+    rope, size = rotary.config.rope_parameters[kind], rotary.config.head_dim
+    radians = rope["rope_theta"] ** -(torch.arange(0, size, 2).double() / size)
+    angles = positions[..., None] * radians.repeat(2) / rope.get("factor", 1)
+    exact = angles.cos().float(), angles.sin().float()
+    torch.testing.assert_close(exact, rounded, atol=3e-5, rtol=0)
+    return exact
+
+
 def tiny(name, family, settings, rope):
     torch.manual_seed(0)
     shape = {
@@ -79,6 +91,8 @@ def tiny(name, family, settings, rope):
     for label, weight in model.named_parameters():
         weight.normal_(1.0 if "norm" in label else 0.0, 0.2 if name in LONG_CONTEXT else 0.25)
         weight.copy_(weight.bfloat16())  # Exact in the 16 bits that it is stored in.
+    if name == "gemma3":
+        model.model.rotary_emb.register_forward_hook(exact_angles)
     tokens = torch.randint(48, (1, 200))
     golden = {"tokens": tokens, "logits": model(tokens).logits[0, ::8]}
     if name in LONG_CONTEXT:  # Under LongRoPE, a prefix's logits are not those of the whole.
