@@ -185,7 +185,7 @@ class LlamaConfig:
         if self.query_pre_attn_scalar is not None:
             entries["hidden_activation"] = entries.pop("hidden_act")
         # To transformers, a null is not the same as an absence.
-        always = ("bos_token_id", "eos_token_id", "sliding_window")
+        always = ("bos_token_id", "eos_token_id", "pad_token_id", "sliding_window")
         entries = {name: x for name, x in entries.items() if x is not None or name in always}
         return {"architectures": [family.architecture], **entries}
 

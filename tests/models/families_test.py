@@ -61,6 +61,9 @@ class FamilyTest(parameterized.TestCase):
         )
         np.testing.assert_equal(ours, theirs)
         self.assertEqual(Llama.from_pretrained(folder).config, model.config)
+        saved = json.loads((folder / "config.json").read_text())
+        for entry in ("bos_token_id", "pad_token_id"):  # If absent, they get the family's default.
+            self.assertEqual(saved[entry], config_file(name)[entry])
 
     @parameterized.parameters("phi3", "qwen3_moe")
     def test_quantized_weights_give_what_they_give_widened(self, name):
