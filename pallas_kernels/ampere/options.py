@@ -27,7 +27,7 @@ class Options(options.Options):
     needs_fence = False
 
     def offers(self, head_dim: int) -> Sequence[Tiling]:
-        if head_dim == 256:
+        if head_dim == 256:  # On Blackwell, even these can spill a few registers.
             return (Tiling(64, 16, 2), Tiling(64, 16, 1))
         return _TILINGS[head_dim > 64, self.major == 8]
 
