@@ -6,6 +6,9 @@ OLDEST_JAX := 0.11.2
 # Spills depend on the compiler, so the figures are for this one.
 PTXAS := 13.5.37
 JOBS ?= 2
+# The tests whose names start with a line of tests/slow.txt run only with ALL=1.
+PYTEST := $(BIN)/pytest -q -n $(JOBS) --dist worksteal \
+	$(if $(ALL),,$(addprefix --deselect=,$(shell cat tests/slow.txt)))
 comma := ,
 QUICK := --xla_backend_optimization_level=0 --xla_cpu_opt_preset=CPU_OPT_PRESET_FAST_COMPILE
 NEWEST := $(CURDIR)/$(VENV)/newest
@@ -26,8 +29,8 @@ demo: $(VENV)/.has-run$(CUDA)
 test: export JAX_COMPILATION_CACHE_DIR := $(CURDIR)/$(VENV)/compilations
 test: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS := 0.1
 test: $(VENV)/.has-test$(CUDA)
-	XLA_PYTHON_CLIENT_PREALLOCATE=false XLA_FLAGS="$(if $(CUDA),,$(QUICK))" \
-		$(BIN)/pytest -q -n $(JOBS) --dist worksteal $(ARGS)
+	@XLA_PYTHON_CLIENT_PREALLOCATE=false XLA_FLAGS="$(if $(CUDA),,$(QUICK))" \
+		$(PYTEST) $(ARGS)
 
 lint: $(VENV)/.has-test$(CUDA)
 	$(BIN)/ruff check .
@@ -40,7 +43,7 @@ lint: $(VENV)/.has-test$(CUDA)
 kernels emulate: export JAX_PLATFORMS := cpu
 kernels: export ANCHOR_JAX_NEEDS_COMPILER := 1
 kernels: $(VENV)/.has-compilers
-	PYTHONPATH=$(NEWEST) $(BIN)/pytest -q -n $(JOBS) --dist worksteal $(ARGS) \
+	@PYTHONPATH=$(NEWEST) $(PYTEST) $(ARGS) \
 		tests/pallas_kernels/compile_test.py tests/pallas_kernels/executed_test.py tests/executor
 	PYTHONPATH=$(OLDEST) $(BIN)/pytest -q -n $(JOBS) $(ON_OLDEST)
 
