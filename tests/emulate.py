@@ -23,8 +23,8 @@ def main():
     args, gpu, clock = parser.parse_args(), executor.Gpu("H100"), progress.Stopwatch()
 
     def show_progress(kernel):
-        if kernel == "anchor_attend":
-            progress.note(f"Layer {gpu.counts[kernel]['launches']}, after {clock.seconds:.0f} s")
+        if kernel == "anchor_attend":  # A layer's dense last block is a launch of its own.
+            progress.note(f"Launch {gpu.counts[kernel]['launches']}, after {clock.seconds:.0f} s")
 
     gpu.on_launch = show_progress
     runs, tokenizer = {}, Tokenizer.from_pretrained(args.model)
