@@ -225,14 +225,11 @@ class CompileTest(parameterized.TestCase):
     def test_segments_caps_and_gradients(self, gpu, name):
         self.compile(featured_kernels_for, gpu, name, (64, 96, 128) + (256,) * (gpu != "B200"))
 
-    # Two known misses, in docs/performance.md. The sums alone take half of a thread's registers.
-    @absltest.expectedFailure
-    def test_heads_of_256_on_consumer_blackwell(self):
-        self.compile(attention_kernels_for, "RTX 5090", "mosaic_mma", (256,))
-
-    @absltest.expectedFailure
-    def test_heads_of_256_with_segments_and_a_cap_on_blackwell(self):
-        self.compile(featured_kernels_for, "B200", "mosaic_mma", (256,))
+    @parameterized.parameters((attention_kernels_for, "RTX 5090"), (featured_kernels_for, "B200"))
+    def test_known_miss_heads_of_256_compile_for_blackwell_but_spill(self, kernels_for, gpu):
+        """See docs/performance.md. The sums alone take half of a thread's registers."""
+        with self.assertRaisesRegex(AssertionError, "Lists differ.*anchor_attend"):
+            self.compile(kernels_for, gpu, "mosaic_mma", (256,))
 
     def test_a_training_step_on_hopper(self):
         temporaries, log = self.compile(training_step_for, "H100")
