@@ -30,6 +30,9 @@ FAMILY_ENTRIES = {
     **dict.fromkeys(("sliding_window_pattern", "no_rope_layer_interval"), 2**30),
     **dict.fromkeys(("num_experts", "num_experts_per_tok", "decoder_sparse_step"), 4096),
     "moe_intermediate_size": 2**30,
+    **dict.fromkeys(("embedding_multiplier", "attention_multiplier"), 1e6),
+    **dict.fromkeys(("residual_multiplier", "logits_scaling"), 1e6),
+    "position_embedding_type": None,
     **dict.fromkeys(("norm_topk_prob", "mlp_only_layers", "no_rope_layers"), None),
 }
 ACTIVATIONS = ("silu", "swish", "gelu_pytorch_tanh")
@@ -106,6 +109,12 @@ class LlamaConfig:
     norm_topk_prob: bool | None = _FAMILY
     decoder_sparse_step: int | None = _FAMILY
     mlp_only_layers: Sequence[int] | None = _FAMILY
+    # Of Granite; the last of Granite 4.
+    embedding_multiplier: float | None = _FAMILY
+    attention_multiplier: float | None = _FAMILY
+    residual_multiplier: float | None = _FAMILY
+    logits_scaling: float | None = _FAMILY
+    position_embedding_type: str | None = _FAMILY
     eos_token_id: int | Sequence[int] | None = None
     # Only to be saved again.
     bos_token_id: Any = dataclasses.field(default=None, compare=False)
@@ -157,9 +166,12 @@ class LlamaConfig:
         if given.get("is_causal") not in (None, True):
             raise ValueError("config.json sets is_causal to false, and this attention is causal")
         names = {field.name for field in dataclasses.fields(cls)} - {"rope_theta", "rope_scaling"}
+        if "position_embedding_type" not in own:  # Other families' files may have it, unread.
+            names.remove("position_embedding_type")
         entries: Any = {x: family and family.defaults.get(x) for x in ("model_type", *_SIZES)}
-        entries |= {name: x for name, x in given.items() if name in names}
         try:
+            ours = family.read(given) if family else given
+            entries |= {name: x for name, x in ours.items() if name in names}
             config = cls(
                 **entries | {"rope_parameters": spellings.rope_parameters(file, overrides)}
             )
@@ -187,7 +199,7 @@ class LlamaConfig:
         # To transformers, a null is not the same as an absence.
         always = ("bos_token_id", "eos_token_id", "pad_token_id", "sliding_window")
         entries = {name: x for name, x in entries.items() if x is not None or name in always}
-        return {"architectures": [family.architecture], **entries}
+        return {"architectures": [family.architecture], **entries, **family.written(self)}
 
     @property
     def stop_tokens(self) -> tuple[int, ...]:

@@ -13,7 +13,7 @@ from anchor_jax.core.mask import Mask
 from anchor_jax.models import parallel
 from anchor_jax.models.calibration import Calibration
 from anchor_jax.models.decoder import layers, long_rope
-from anchor_jax.models.decoder.parts import Linear, project
+from anchor_jax.models.decoder.parts import Linear, project, scaled
 from anchor_jax.models.decoder.strategy import Strategy, sparse
 
 if TYPE_CHECKING:
@@ -82,7 +82,8 @@ def _as_pytree(function: Any) -> Any:
 def logits_of(model: "Llama", hidden: jax.Array) -> jax.Array:
     """float32 [..., vocab], from a pass's hidden states."""
     head = model.embed_tokens if model.lm_head is None else model.lm_head
-    return project(model.norm(hidden), head[...].astype(hidden.dtype), jnp.float32)
+    logits = project(model.norm(hidden), head[...].astype(hidden.dtype), jnp.float32)
+    return scaled(logits, 1 / (model.config.logits_scaling or 1))
 
 
 def _on_one_device(
@@ -141,6 +142,7 @@ def _on_one_device(
     x = x.get(mode="fill", wrap_negative_indices=False)
     if config.family.scales_embeddings:
         x *= jnp.asarray(math.sqrt(config.hidden_size), x.dtype)
+    x = scaled(x, config.embedding_multiplier or 1)
     if cache is not None and config.rope.switch is not None:
         start = 0 * counts if mode == "start" else cache.lengths
         totals = start + counts if totals is None else totals

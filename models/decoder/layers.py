@@ -18,11 +18,13 @@ from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.decoder.experts import Experts
 from anchor_jax.models.decoder.parts import (
     MLP,
+    Gain,
     Linear,
     NormOverHeads,
     RMSNorm,
     by_rows,
     by_rows_on_cpu,
+    scaled,
 )
 from anchor_jax.models.families.family import LayerSpec
 from anchor_jax.models.weights.checkpoint import Weights
@@ -46,12 +48,15 @@ class Layers(nnx.Module):
         def linear(name: str) -> Linear:
             return Linear(weights, name, table[f"{name}.weight"], axis)
 
-        def head_norm(name: str, gain: float = 1.0) -> RMSNorm | None:
+        def head_norm(name: str, gain: float = 1.0) -> RMSNorm | Gain | None:
             if spec.qk_norm_spans_heads:
                 return NormOverHeads(weights, name, config, axis)
-            return RMSNorm(weights, name, config, gain) if spec.qk_norm else None
+            if spec.qk_norm:
+                return RMSNorm(weights, name, config, gain)
+            return None if gain == 1 else Gain(gain)
 
         self.norms = nnx.static(spec.norms)
+        self.branch_gain = spec.branch_gain
         for name in filter(None, spec.norms):
             setattr(self, name, RMSNorm(weights, name, config))
         self.self_attn = AnchorAttention.from_modules(
@@ -77,13 +82,12 @@ class Layers(nnx.Module):
             return x if name is None else getattr(self, name)(x)
 
         def mlp(x: jax.Array, *layer: Any) -> jax.Array:
-            return x + normed(
-                self.norms.after_mlp, self.mlp(normed(self.norms.before_mlp, x), *layer)
-            )
+            branch = self.mlp(normed(self.norms.before_mlp, x), *layer)
+            return x + scaled(normed(self.norms.after_mlp, branch), self.branch_gain)
 
         attended = self.self_attn(normed(self.norms.before_attention, x), cache=cache, **where)
         attended, cache = (attended, None) if cache is None else attended
-        x += normed(self.norms.after_attention, attended)
+        x += scaled(normed(self.norms.after_attention, attended), self.branch_gain)
         if isinstance(self.mlp, Experts):
             return mlp(x, where["layer"]), cache
         return (by_rows if self.mlp.up_proj.has_small_terms else by_rows_on_cpu)(mlp, x), cache

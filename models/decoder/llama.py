@@ -38,7 +38,7 @@ from anchor_jax.system import tensors
 
 
 class Llama(nnx.Module):
-    """A Llama, Mistral, Qwen, Gemma, Phi, SmolLM or OLMo decoder, on `AnchorAttention`.
+    """A Llama, Mistral, Qwen, Gemma, Granite, Phi, SmolLM or OLMo decoder, on `AnchorAttention`.
 
         model = Llama.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         last_logits, cache = model.prefill(tokens)

@@ -27,6 +27,11 @@ def project(x: jax.Array, weight: jax.Array, dtype: Any = None) -> jax.Array:
     )
 
 
+def scaled(x: jax.Array, factor: float) -> jax.Array:
+    """In float32, since 16 bits would round the factor itself."""
+    return x if factor == 1 else (x.astype(jnp.float32) * factor).astype(x.dtype)
+
+
 def by_rows(function: OfRows, x: jax.Array, size: int = _ROWS) -> jax.Array:
     """Bounds float32 sums, which for a long prompt would be the largest arrays of the pass."""
     rows = x.reshape(-1, x.shape[-1])
@@ -107,6 +112,16 @@ class RMSNorm(nnx.Module):
             factors = self.gain * (self.offset + self.weight[...].astype(jnp.float32))
             return (wide * factors).astype(x.dtype)
         return wide.astype(x.dtype) * self.weight[...].astype(x.dtype)
+
+
+class Gain(nnx.Module):
+    """Stands where a norm would, and only multiplies."""
+
+    def __init__(self, factor: float) -> None:
+        self.factor = factor
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return scaled(x, self.factor)
 
 
 class NormOverHeads(RMSNorm):

@@ -2,6 +2,8 @@
 
 from anchor_jax.models.families import (
     gemma3,
+    granite,
+    granite_hybrid,
     llama,
     mistral,
     olmo3,
@@ -15,6 +17,8 @@ from anchor_jax.models.families.family import Family
 
 FAMILIES: dict[str, Family] = {
     "gemma3_text": gemma3.FAMILY,
+    "granite": granite.FAMILY,
+    "granitemoehybrid": granite_hybrid.FAMILY,
     "llama": llama.FAMILY,
     "mistral": mistral.FAMILY,
     "olmo3": olmo3.FAMILY,

@@ -22,9 +22,9 @@ class LayerSpec:
     biased: frozenset[str] = frozenset()  # The projections that have a bias.
     qk_norm: bool = False
     qk_norm_spans_heads: bool = False
-    query_gain: float = (
-        1.0  # After its norm, for scores that are not over the root of the head size.
-    )
+    # After any norm, for scores that are not over the root of the head size.
+    query_gain: float = 1.0
+    branch_gain: float = 1.0  # On what attention and the MLP add to the residual stream.
     norms: Norms = Norms()  # noqa: RUF009 (it is immutable)
     has_experts: bool = False
     sliding_window: int | None = None  # The keys that a row sees, its own among them.
@@ -88,6 +88,9 @@ class Family:
     scales_embeddings: bool = False  # By the root of their width.
     # From a tensor's name in a file to that in the table; None for one that is not needed.
     rename: Callable[[str], str | None] = str
+    # From a config.json's entries to ours; and from a config, the entries that its file needs too.
+    read: Callable[[Mapping[str, Any]], Mapping[str, Any]] = dict
+    written: Callable[[Any], Mapping[str, Any]] = lambda _: {}
 
 
 def slides(config: Any, number: int, by_default: bool) -> bool:

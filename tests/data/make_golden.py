@@ -31,6 +31,10 @@ LONG_ROPE |= {"short_factor": [1.0, 1.1, 1.3], "long_factor": [1.2, 3.0, 9.0]}
 LOCAL = {"sliding_attention": {"rope_type": "default", "rope_theta": 100.0}}
 QWEN_WINDOW = WINDOW | {"use_sliding_window": True, "max_window_layers": 1}
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.21}
+GRANITE |= {"residual_multiplier": 0.6, "logits_scaling": 1.5}
+GRANITE_4 = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "mamba_n_heads": 4}
+GRANITE_4 |= {"shared_intermediate_size": 24, "position_embedding_type": "rope"}
 # These have several kinds of layer, or of sequence, so they get more values: see `tiny`.
 LONG_CONTEXT = {
     "gemma3": (
@@ -54,6 +58,8 @@ LONG_CONTEXT = {
     ),
     "qwen3_moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True, "head_dim": 8}, {}),
     "mistral_window": ("mistral", WINDOW, {}),
+    "granite": ("granite", GRANITE | {"mlp_bias": True}, {}),
+    "granite4": ("granitemoehybrid", GRANITE | GRANITE_4 | {"attention_bias": True}, {}),
     "qwen2_window": ("qwen2", QWEN_WINDOW, {}),
 }
 MESSAGES = [{"role": "user", "content": "\nExplain in two sentences why the sky is blue."}]

@@ -19,6 +19,7 @@ from anchor_jax.tuning import merge, split
 from tests import support
 
 NAMES = ("gemma3", "phi3", "smollm3", "olmo3", "qwen3_moe", "mistral_window", "qwen2_window")
+NAMES += ("granite", "granite4")
 assert_close = functools.partial(np.testing.assert_allclose, atol=1e-4, rtol=0)
 
 
@@ -155,12 +156,22 @@ class SpellingTest(parameterized.TestCase):
         ("smollm3", {"partial_rotary_factor": 0.5}),
         ("olmo3", {"num_hidden_layers": 10**12}),
         ("olmo3", {"num_experts": 4}),
+        ("granite", {"sliding_window": 24}),
+        ("granite", {"logits_scaling": 0}),
+        ("granite4", {"num_local_experts": 8}),
+        ("granite4", {"position_embedding_type": "alibi"}),
+        ("olmo3", {"residual_multiplier": 0.5}),
         ("phi3", {"is_causal": False}),
         ("phi3", {"attention_bias": True}),
     )
     def test_a_key_that_is_not_honoured_is_refused_by_name(self, name, change):
         with self.assertRaisesRegex(ValueError, next(iter(change))):
             LlamaConfig.from_dict(config_file(name) | change)
+
+    @parameterized.parameters((["attention", "mamba"],), (["linear_attention"] * 2,), (None,))
+    def test_mamba_layers_are_refused(self, kinds):
+        with self.assertRaisesRegex(ValueError, "Mamba layers are not supported"):
+            LlamaConfig.from_dict(config_file("granite4") | {"layer_types": kinds})
 
     def test_yarn_as_transformers_reads_it(self):
         def rope(more, **top):
