@@ -22,7 +22,7 @@ ON_OLDEST := \
 .PHONY: demo test lint kernels emulate clean
 
 demo: $(VENV)/.has-run$(CUDA)
-	$(BIN)/anchor-jax prefill $(ARGS)
+	$(BIN)/anchor-jax prefill --model ibm-granite/granite-4.0-350m --tokens 16384 $(ARGS)
 
 # Most of the suite's time is XLA compiling small programs, so it skips LLVM's optimisations,
 # and its processes share what they compile.

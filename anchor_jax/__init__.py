@@ -4,9 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from anchor_jax.core.cache import KVCache
-from anchor_jax.core.config import AnchorConfig
 from anchor_jax.core.stripes import Stripes
 from anchor_jax.op.attention import anchor_attention, select_stripes
+from anchor_jax.selection.config import AnchorConfig
 
 if TYPE_CHECKING:
     from anchor_jax.nn import AnchorAttention, make_attention_fn

@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from anchor_jax.core.config import AnchorConfig, probes_of
 from anchor_jax.models.config import LlamaConfig
+from anchor_jax.selection.config import AnchorConfig, by_budget
 from anchor_jax.system import files
 
-_FORMAT, _VERSION = "anchor-jax calibration", 1
+_FORMAT, _VERSION = "anchor-jax calibration", 2
 _MOST_BYTES = 1 << 20
 _SHAPE = (
     *("num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
     *("head_dim", "hidden_size"),
 )
-_SETTINGS = ("rule", "step", "summaries", "probes")
+_SETTINGS = ("rule", "step", "probes")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,10 +64,12 @@ class Calibration:
             raise ValueError(f"{path} is not a calibration: {error}") from error
         if not isinstance(stored, dict) or stored.get("format") != _FORMAT:
             raise ValueError(f"{path} is not a calibration; anchor-jax calibrate makes one")
+        if stored.get("version") == 1:
+            stored = _from_version_1(stored)
         if (version := stored.get("version")) != _VERSION:
             raise ValueError(
-                f"{path} has format version {version!r}, and this anchor-jax reads {_VERSION}; "
-                "upgrade it, or calibrate again"
+                f"{path} has format version {version!r}, and this anchor-jax reads "
+                f"1 to {_VERSION}; upgrade it, or calibrate again"
             )
         try:
             return _parsed(stored)
@@ -86,12 +88,6 @@ class Calibration:
 
 
 type Setting = AnchorConfig | Calibration
-
-
-def by_budget(config: AnchorConfig) -> AnchorConfig:
-    """The setting under which a budget for each head is given."""
-    config = dataclasses.replace(config, theta=None, budget=0.5)
-    return dataclasses.replace(config, probes=probes_of(config))
 
 
 def made_for(model: LlamaConfig, budgets: Any, config: AnchorConfig, tokens: int) -> Calibration:
@@ -124,6 +120,11 @@ def warn_if_longer(setting: Setting | None, length: int) -> None:
 
 def _shape_of(model: LlamaConfig) -> tuple[int, ...]:
     return tuple(getattr(model, name) for name in _SHAPE)
+
+
+def _from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
+    """Its budgets bounded the mass that summaries stood for. Sampled, they lose about as much."""
+    return {name: x for name, x in stored.items() if name != "summaries"} | {"version": 2}
 
 
 def _parsed(stored: dict[str, Any]) -> Calibration:

@@ -50,6 +50,8 @@ class Operands(NamedTuple):
     order: Ref  # int32 [lists]: the order in which to start them.
     out: Ref  # [B, T, N, D], of which the launch writes its own rows.
     lows: Ref = None  # int32 [lists, step * 128]: each row's first entry, if not all are 0.
+    # float32, like the ids: the log of each entry's weight, over the soft cap or else the scale.
+    biases: Ref = None
 
 
 class Residuals(NamedTuple):

@@ -9,7 +9,16 @@ from jax.typing import DTypeLike
 
 from anchor_jax.backends import backward
 from anchor_jax.backends.target import Target
-from anchor_jax.core.tasks import Answer, Attend, Attended, Backward, Gradients, Plan, Select, Task
+from anchor_jax.backends.tasks import (
+    Answer,
+    Attend,
+    Attended,
+    Backward,
+    Gradients,
+    Plan,
+    Select,
+    Task,
+)
 
 
 class Shape(NamedTuple):
@@ -32,15 +41,15 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def select(self, task: Select, plan: Plan) -> jax.Array:
-        """uint32 [B, N, plan.groups, ceil(S / 32)]: a bit for each stripe."""
+        """uint32 [B, N, plan.groups, planes, ceil(S / 32)]: each key's code. See `sampling.py`."""
 
     @abc.abstractmethod
     def attend(self, task: Attend, plan: Plan) -> Attended:
         """Rows that are not real come out as zeros."""
 
     def gradients(self, task: Backward, plan: Plan) -> Gradients:
-        """Without the summaries' share, in any float dtype. Zeros for what is not real."""
-        return backward.of_keys(task, plan)
+        """In any float dtype. Zeros for what is not real."""
+        return backward.gradients(task, plan)
 
     def objection(self, dtype: DTypeLike, head_dim: int, target: Target | None) -> str | None:
         """Why it cannot serve such arrays, as the rest of a sentence. The target may be unknown."""
@@ -61,8 +70,6 @@ class Backend(abc.ABC):
     def answer(self, task: Task, plan: Plan) -> Answer:
         if isinstance(task, Backward):
             found = self.gradients(task, plan)
-            if plan.summaries:
-                found = jax.tree.map(jax.numpy.add, found, backward.of_summaries(task, plan))
             # Those of keys and values may yet be summed over devices.
             sums = (x.astype("float32") for x in found[1:])
             return Gradients(found.query.astype(task.query.dtype), *sums)

@@ -13,7 +13,7 @@ from anchor_jax.backends import toolchain
 from anchor_jax.backends.driver import Driver
 from anchor_jax.backends.interface import Backend, Shape
 from anchor_jax.backends.target import Target
-from anchor_jax.core.tasks import Attend, Attended, Backward, Gradients, Plan, Select
+from anchor_jax.backends.tasks import Attend, Attended, Backward, Gradients, Plan, Select
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,24 +1,27 @@
 """Plain XLA loops over the keys that one sequence's rows attend to, a tile at a time."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from anchor_jax.core import bits
 from anchor_jax.core.mask import Mask
+from anchor_jax.pallas_kernels import sampling
 from anchor_jax.pallas_kernels.blocks import BLOCK, WORD
 
 # Keys in one step: wide while they last, since XLA's matmuls run fastest there, then narrow, so
 # that little of the last tile is wasted.
-_WIDE, _NARROW = 512, 256
+_STRIPE_WIDTHS, _EXACT_WIDTHS = (2048, 512, 256), (256, BLOCK)
 
-# Takes a tile's keys, which are all real, and which of them count.
-type Visit[T] = Callable[[jax.Array, jax.Array | None, T], T]
+# Takes a tile's keys, which are all real, and what the rows make of them.
+type Visit[T] = Callable[[jax.Array, jax.Array, T], T]
 
 
 def over_exact_region[T](mask: Mask, step: int, first: jax.Array, visit: Visit[T], state: T) -> T:
-    """Of the block at `first`, less the tiles that no row sees. Counts are [128, keys]."""
+    """Of the block at `first`, less the tiles that no row sees. It gives what each row sees."""
     positions = first + jnp.arange(BLOCK)
     firsts = mask.firsts(positions)
     low, high = (x[0] for x in mask.candidates(step, first[None] - first % (step * BLOCK)))
@@ -34,19 +37,29 @@ def over_exact_region[T](mask: Mask, step: int, first: jax.Array, visit: Visit[T
 
     begin, end = entry_of(firsts[0]), entry_of(jnp.minimum(positions[-1], mask.stop - 1)) + 1
     count = jnp.where(mask.is_real(positions).any(), end - begin, 0)
-    return _wide_then_narrow(begin, count, (_NARROW, BLOCK), add, state)
+    return _wide_then_narrow(begin, count, _EXACT_WIDTHS, add, state)
 
 
-def over_stripes[T](words: jax.Array, filler: jax.Array, visit: Visit[T], state: T) -> T:
-    """Of one list. The last tile is filled up with the key `filler`. Counts are [keys], or None."""
+def over_stripes[T](planes: jax.Array, filler: jax.Array, visit: Visit[T], state: T) -> T:
+    """Of one list, [planes, W]. It gives the log of each key's weight.
+
+    The last tile is filled up with the key `filler`, at a weight of 0.
+    """
+    words = bits.union(planes)
     ends = jnp.cumsum(lax.population_count(words).astype(jnp.int32))
 
     def add(first: jax.Array, width: int, state: T) -> T:
         ranks = first + jnp.arange(width)
-        ids = jnp.where(ranks < ends[-1], _nth_key(words, ends, ranks), filler)
-        return visit(ids, None if width == _WIDE else ranks < ends[-1], state)
+        is_stripe = ranks < ends[-1]
+        ids = jnp.where(is_stripe, _nth_key(words, ends, ranks), filler)
+        log_weights = sampling.log_weights(bits.numbers_at(planes, ids))
+        log_weights = jnp.where(is_stripe, log_weights, -jnp.inf)
+        # The barrier keeps XLA from looking a weight up again for every row.
+        return visit(ids, lax.optimization_barrier(log_weights), state)
 
-    return _wide_then_narrow(0, ends[-1], (_WIDE, _NARROW), add, state)
+    # Each width is compiled, so leave out those that few lists of so short a sequence would fill.
+    widths = [x for x in _STRIPE_WIDTHS[:-1] if 2 * x < WORD * len(words)]
+    return _wide_then_narrow(0, ends[-1], (*widths, _STRIPE_WIDTHS[-1]), add, state)
 
 
 def gather(x: jax.Array, ids: jax.Array) -> jax.Array:
@@ -56,14 +69,20 @@ def gather(x: jax.Array, ids: jax.Array) -> jax.Array:
 def _wide_then_narrow[T](
     begin: jax.Array | int,
     count: jax.Array,
-    widths: tuple[int, int],
+    widths: tuple[int, ...],
     add: Callable[[jax.Array, int, T], T],
     state: T,
 ) -> T:
-    wide, narrow = widths
-    state = lax.fori_loop(0, count // wide, lambda i, x: add(begin + i * wide, wide, x), state)
-    rest = (count // wide * (wide // narrow), -(-count // narrow))
-    return lax.fori_loop(*rest, lambda i, x: add(begin + i * narrow, narrow, x), state)
+    """Whole tiles of each width in turn. Those of the last width cover all that is left."""
+    for width in widths:
+        tiles = -(-count // width) if width == widths[-1] else count // width
+
+        def one_tile(i: jax.Array, state: T, begin: Any = begin, width: int = width) -> T:
+            return add(begin + i * width, width, state)
+
+        state = lax.fori_loop(0, tiles, one_tile, state)
+        begin, count = begin + tiles * width, count - tiles * width
+    return state
 
 
 def _nth_key(words: jax.Array, ends: jax.Array, ranks: jax.Array) -> jax.Array:

@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from anchor_jax.core.config import with_defaults
 from anchor_jax.core.mask import Mask
 from anchor_jax.evaluation import texts
 from anchor_jax.models import Llama, Tokenizer
@@ -22,6 +21,7 @@ from anchor_jax.models.decoder.strategy import Strategy, limits_of
 from anchor_jax.op.attention import attend
 from anchor_jax.op.sequence import Deal
 from anchor_jax.pallas_kernels.blocks import BLOCK
+from anchor_jax.selection.config import with_defaults
 
 
 def run(model: Llama, tokens: np.ndarray, counts: tuple[int, ...]) -> list[dict[str, Any]]:
@@ -58,7 +58,7 @@ def _pairs(model: Llama, tokens: np.ndarray) -> np.ndarray:
         out, _, kept = attend(query, key, value, mask, config, limit=limit)
         starts = mask.group_starts(config.step, jnp.arange(kept.shape[-1]))
         low, high = mask.candidates(config.step, starts)
-        dropped = jnp.maximum((high - low)[:, None] - kept - int(bool(config.summaries)), 0)
+        dropped = jnp.maximum((high - low)[:, None] - kept, 0)
         rows = starts[0, :, None] + jnp.arange(config.step * BLOCK)[None]
         is_real = rows < len(tokens)
         seen = is_real * (rows + 1 - mask.firsts(rows.reshape(1, -1)).reshape(rows.shape))

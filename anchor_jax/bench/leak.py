@@ -14,9 +14,9 @@ import numpy as np
 import optax
 from flax import nnx
 
-from anchor_jax.core.config import AnchorConfig
 from anchor_jax.evaluation.fidelity import whole_prefill
 from anchor_jax.models import Llama, LlamaConfig
+from anchor_jax.selection.config import AnchorConfig
 from anchor_jax.system import progress
 
 _VOCABULARY, _TOKENS, _BATCH = 8, 768, 2

@@ -13,9 +13,11 @@ from typing import Any
 
 import jax
 
-from anchor_jax.core.config import AnchorConfig, at_nats
 from anchor_jax.models.runtime.compiling import ModelJit
+from anchor_jax.selection.config import AnchorConfig, at_nats
 from anchor_jax.system import progress
+
+_LONG_SECONDS = 15
 
 type Timer = Callable[[], float]  # Runs something once, and returns its seconds.
 
@@ -72,14 +74,21 @@ def memory_of(compiled: jax.stages.Compiled) -> dict[str, int]:
 
 
 def medians(timers: dict[str, Timer], repeats: int) -> dict[str, float]:
-    """Warms each up, then takes turns, so that a machine whose speed drifts slows all alike."""
+    """Takes turns, so that a machine whose speed drifts slows all alike.
+
+    A first run only warms up, unless it is so long that warming up is lost in it.
+    """
     seconds: dict[str, list[float]] = {name: [] for name in timers}
-    for _ in progress.bar(range(1 + repeats), "Timing"):
+    for turn in progress.bar(range(1 + repeats), "Timing"):
         for name, timer in timers.items():
-            seconds[name].append(timer())
+            if len(seconds[name]) == repeats:
+                continue
+            taken = timer()
+            if turn or taken > _LONG_SECONDS:
+                seconds[name].append(taken)
             if jax.default_backend() == "cpu":
-                time.sleep(min(seconds[name][-1], 0.2))  # A thread pool spins after its work.
-    return {name: statistics.median(times[1:]) for name, times in seconds.items()}
+                time.sleep(min(taken, 0.2))  # A thread pool spins after its work.
+    return {name: statistics.median(times) for name, times in seconds.items()}
 
 
 def speedups(

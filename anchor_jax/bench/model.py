@@ -10,12 +10,12 @@ from flax import nnx
 from anchor_jax.backends import Implementation
 from anchor_jax.bench import measure
 from anchor_jax.bench.measure import Program
-from anchor_jax.core.config import AnchorConfig, limit_of
 from anchor_jax.evaluation.fidelity import whole_prefill
 from anchor_jax.models import Llama
 from anchor_jax.models.calibration import config_of, warn_if_longer
 from anchor_jax.models.config import LlamaConfig
 from anchor_jax.op import dense
+from anchor_jax.selection.config import AnchorConfig, limit_of
 from anchor_jax.system import progress
 
 RANDOM_8B = "random-llama-3.1-8b"
@@ -78,20 +78,36 @@ def run(
                 ours: Program(whole_prefill, model.with_attention(None), tokens)
             }
         if torch_python is not None:
-            job = ("prefill", name, len(tokens), model.dtype.name)
+            theirs = _faster_dtype(torch_python, name, len(tokens))
+            job = ("prefill", name, len(tokens), theirs)
             baselines["transformers"] = stack.enter_context(measure.torch_timer(torch_python, *job))
         seconds = measure.medians({"sparse": sparse, **baselines}, repeats)
     density, mine = float(sparse.result()[1].mean()), seconds.pop("sparse")
-    beside = {"speedup_over_transformers": seconds["transformers"] / mine} if torch_python else {}
+    beside: dict[str, Any] = {}
+    if torch_python is not None:
+        beside["transformers_dtype"] = theirs
+        beside["speedup_over_transformers"] = seconds["transformers"] / mine
     return {
         "tokens": len(tokens),
         "heads": shape.num_attention_heads,
         "kv_heads": shape.num_key_value_heads,
         "head_dim": shape.head_dim,
         "bits": model.bits,
+        "product_dtype": model.product_dtype.name,
         "config": dataclasses.asdict(config),
         "density": density,
         **measure.speedups(mine, seconds),
         **beside,
         **sparse.memory(),
     }
+
+
+def _faster_dtype(torch_python: str, name: str, tokens: int) -> str:
+    """For transformers, by the time of one layer at the whole length."""
+
+    def seconds(dtype: str) -> float:
+        with measure.torch_timer(torch_python, "prefill", name, tokens, dtype, 1) as timer:
+            return measure.medians({dtype: timer}, repeats=1)[dtype]
+
+    with progress.stage("Finding transformers' faster dtype"):
+        return min(("float32", "bfloat16"), key=seconds)

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from anchor_jax.backends import Backend
+from anchor_jax.backends.tasks import Select
 from anchor_jax.bench import measure
 from anchor_jax.bench.measure import Program, Timer
-from anchor_jax.core.config import AnchorConfig
 from anchor_jax.core.mask import Mask
 from anchor_jax.core.stripes import Stripes
-from anchor_jax.core.tasks import Select
 from anchor_jax.op import dense
 from anchor_jax.op.attention import anchor_attention, plan_for, select_stripes
+from anchor_jax.selection.config import AnchorConfig
 from anchor_jax.system import progress
 from anchor_jax.testing import verify
 from anchor_jax.testing.synthetic import striped_inputs, with_sink

@@ -51,6 +51,8 @@ def _cells(row: dict[str, Any]) -> dict[str, str]:
     cells |= {name: ms(x) for name, x in row.get("baseline_seconds", {}).items()}
     cells |= {f"stage: {name}": ms(x) for name, x in row.get("stage_seconds", {}).items()}
     for key, name, form in (
+        ("product_dtype", "products in", str),
+        ("transformers_dtype", "transformers in", str),
         ("passes", "passes", str),
         ("speedup", "speedup", "{:.2f}x".format),
         ("share_of_limit", "share of the limit", "{:.0%}".format),

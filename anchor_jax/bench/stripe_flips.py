@@ -32,8 +32,8 @@ def slopes(model: Llama, tokens: list[int], directions: int) -> Iterator[dict[st
         above, first = loss(plus, None, frozen, batch)
         (below, second), (held, _) = (loss(minus, x, frozen, batch) for x in (None, first))
         flipped, kept = (
-            np.sum(np.asarray(bits.count(words)), dtype=np.int64)
-            for words in (first ^ second, first)
+            np.sum(np.asarray(bits.count(bits.union(planes))), dtype=np.int64)
+            for planes in (first ^ second, first)
         )
         yield {
             "free": float(above - below) / (2 * LORA.eps),

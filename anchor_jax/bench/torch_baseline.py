@@ -30,9 +30,11 @@ def _attend(*arrays: Any) -> Any:
     return attend(*arrays, is_causal=True, enable_gqa=True)
 
 
-def prefill(name: str, tokens: str, dtype: str) -> Callable[[], Any]:
+def prefill(name: str, tokens: str, dtype: str, layers: str = "") -> Callable[[], Any]:
     """The work of `Llama.prefill`: a cache and the last logits. Its time does not depend on ids."""
     model = _pretrained(name, dtype)
+    if layers:
+        model.model.layers = model.model.layers[: int(layers)]
     ids = torch.randint(model.config.vocab_size, (1, int(tokens)))
     return lambda: model(ids, use_cache=True, logits_to_keep=1)
 

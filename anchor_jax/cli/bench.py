@@ -18,11 +18,11 @@ from anchor_jax import backends
 from anchor_jax.bench import decoding, op, questions, report, suite
 from anchor_jax.bench import model as model_bench
 from anchor_jax.cli import options
-from anchor_jax.core.config import AnchorConfig, with_defaults
 from anchor_jax.evaluation import texts
 from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.decoder.llama import checked_dtype
 from anchor_jax.models.runtime import prompts
+from anchor_jax.selection.config import AnchorConfig, with_defaults
 from anchor_jax.system import cluster, hardware, plotting, processes
 
 _SHAPE = ("tokens", "heads", "kv_heads", "head_dim")
@@ -149,7 +149,7 @@ def _cases(args: argparse.Namespace) -> tuple[op.Case, ...]:
 
 def _decode(args: argparse.Namespace) -> int:
     _refuse(args, "--decode", *_SHAPE[1:], "density", "theta", "budget", "suite", "sweep", "plot")
-    _refuse(args, "--decode", "summaries", "probes")
+    _refuse(args, "--decode", "probes")
     _check_transformers(args)
     args.model = args.model or options.DEFAULT_MODEL
     model = options.load_model(args)
@@ -195,7 +195,7 @@ def _questions(args: argparse.Namespace) -> int:
 
 def _sweep(args: argparse.Namespace) -> int:
     _refuse(args, "--sweep", "suite", "model", "plot", "theta", "budget", "torch_python", "bits")
-    _refuse(args, "--sweep", "summaries", "probes")
+    _refuse(args, "--sweep", "probes")
     processes.share_gpu()
     case, dtype, step = _cases(args)[0], checked_dtype(args.dtype), options.config(args).step
     backend = options.backend(args, case.head_dim)
@@ -251,9 +251,7 @@ def _suite(args: argparse.Namespace) -> tuple[str, list[dict[str, Any]], list[st
         "bits",
     )
     if options.config(args) != with_defaults(AnchorConfig()) or args.repeats != 5:
-        raise ValueError(
-            "--rule, --step, --summaries, --probes and --repeats do not go with --suite"
-        )
+        raise ValueError("--rule, --step, --probes and --repeats do not go with --suite")
     # The best that fits, whatever its verdict: the suite starts by checking it again.
     unchecked = dataclasses.replace(backends.Target.here(), gpu=None)
     backend = backends.choose(args.implementation, checked_dtype(None), 128, unchecked)

@@ -13,7 +13,6 @@ import jax
 import numpy as np
 
 from anchor_jax import backends
-from anchor_jax.core.config import RULES, AnchorConfig, as_flags, with_defaults
 from anchor_jax.models import Llama, Tokenizer
 from anchor_jax.models.calibration import Calibration, Setting, check_shape
 from anchor_jax.models.config import LlamaConfig
@@ -22,6 +21,8 @@ from anchor_jax.models.hub import Source
 from anchor_jax.models.weights import checkpoint
 from anchor_jax.models.weights.quantized import BITS
 from anchor_jax.op.checks import DTYPES
+from anchor_jax.selection.config import AnchorConfig, as_flags, with_defaults
+from anchor_jax.selection.rule import RULES
 from anchor_jax.system import cluster, files, progress
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -67,7 +68,11 @@ def add_model(
         "--model", default=default, metavar="NAME", help="hub name or folder (%(default)s)"
     )
     model.add_argument("--revision", metavar="COMMIT", help="or a branch or tag, on the hub")
-    model.add_argument("--dtype", choices=DTYPES, help="float32 on a CPU, bfloat16 on a GPU")
+    model.add_argument(
+        "--dtype",
+        choices=DTYPES,
+        help="bfloat16 on a GPU; float32 on a CPU, with bfloat16 products in a prefill if faster",
+    )
     model.add_argument(
         "--bits", type=int, choices=BITS, help=f"quantize the layers' matrices ({usual_bits})"
     )
@@ -95,16 +100,10 @@ def add_model(
         limit = attention.add_mutually_exclusive_group()
         limit.add_argument("--theta", type=float, help="drop keys this many nats below the anchor")
         limit.add_argument(
-            "--budget", type=float, help="drop at most this estimated attention mass"
+            "--budget", type=float, help="sample the faint keys; smaller keeps more (0.015)"
         )
         limit.add_argument(
             "--calibration", metavar="PLAN.json", help="a budget for each head, from calibrate"
-        )
-        attention.add_argument(
-            "--summaries",
-            action="store_true",
-            default=None,
-            help="give each block one key that stands for those it dropped",
         )
     attention.add_argument("--step", type=int, help="blocks of 128 queries that share stripes (4)")
     attention.add_argument(
@@ -230,7 +229,10 @@ def backend(args: argparse.Namespace, head_dim: int) -> str:
 
 
 def precision(model: Llama) -> str:
-    return model.dtype.name + f" with {model.bits}-bit weights" * (model.bits is not None)
+    products = f" with {model.product_dtype} products" * (model.product_dtype != model.dtype)
+    return (
+        model.dtype.name + products + f" with {model.bits}-bit weights" * (model.bits is not None)
+    )
 
 
 def print_json(result: Any) -> None:

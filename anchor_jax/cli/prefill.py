@@ -39,6 +39,7 @@ def run(args: argparse.Namespace) -> None:
                 "model": args.model,
                 "tokens": len(tokens),
                 "dtype": model.dtype.name,
+                "product_dtype": model.product_dtype.name,
                 "bits": model.bits,
                 "backend": backend,
                 "hardware": hardware.describe(),

@@ -100,7 +100,9 @@ def _attention(args: argparse.Namespace) -> str:
     """A run is told from another by this, so a plan goes by its content and not its path."""
     if not isinstance(setting := options.setting(args), Calibration):
         return options.flags(args)
-    content = repr((setting.budgets, setting.config)).encode()
+    # Version 1 of a run's folder fixes this spelling.
+    spelt = repr((setting.budgets, setting.config))
+    content = spelt.replace(", probes=", ", summaries=True, probes=").encode()
     return f"calibration {hashlib.sha256(content).hexdigest()[:16]}"
 
 

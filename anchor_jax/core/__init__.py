@@ -1,1 +1,1 @@
-"""The algorithm's words: config, geometry, mask, estimate, stripes. Nothing here runs a call."""
+"""The algorithm's words: geometry, mask, scoring, stripes. Nothing here runs a call."""

@@ -1,5 +1,7 @@
 """Sets of keys as bitmasks: bit b of uint32 word w is key `32 * w + b`."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -31,6 +33,19 @@ def between(low: jax.Array | int, high: jax.Array, width: int) -> jax.Array:
 
 def count(words: jax.Array) -> jax.Array:
     return lax.population_count(words).sum(-1, dtype=jnp.int32)
+
+
+def union(planes: jax.Array) -> jax.Array:
+    """[..., planes, W] to [..., W]."""
+    return functools.reduce(jnp.bitwise_or, jnp.unstack(planes, axis=-2))
+
+
+def numbers_at(planes: jax.Array, ids: jax.Array) -> jax.Array:
+    """uint32 [..., len(ids)], whose bit i is that of the key in plane i of [..., planes, W]."""
+    words = planes.at[..., ids // WORD].get(mode="promise_in_bounds")
+    places = jnp.broadcast_to((ids % WORD).astype(jnp.uint32), words.shape)
+    each = jnp.unstack((words >> places) & 1, axis=-2)
+    return functools.reduce(jnp.bitwise_or, (bit << i for i, bit in enumerate(each)))
 
 
 def _places() -> jax.Array:

@@ -8,7 +8,7 @@ import numpy as np
 
 from anchor_jax.system import tensors
 
-_FORMAT, _VERSION = "anchor-jax cache", "1"
+_FORMAT, _VERSION = "anchor-jax cache", "2"
 
 
 def write(path: Path, arrays: dict[str, np.ndarray], model: Any) -> None:
@@ -21,6 +21,8 @@ def write(path: Path, arrays: dict[str, np.ndarray], model: Any) -> None:
 def read(path: Path, model: Any) -> dict[str, np.ndarray]:
     with _opened(path) as file:
         about = file.metadata()
+        if about["version"] == "1":
+            about = _from_version_1(about)
         for name, ours in _identity(model).items():
             if about.get(name) != ours:
                 raise ValueError(
@@ -31,6 +33,11 @@ def read(path: Path, model: Any) -> dict[str, np.ndarray]:
     if _digest(arrays) != about.get("sha256"):
         raise ValueError(f"{path} is damaged: its contents do not match their hash; delete it")
     return arrays
+
+
+def _from_version_1(about: dict[str, str]) -> dict[str, str]:
+    """Its attention may name summaries. It serves the same setting without them."""
+    return {name: x.replace(", summaries=True", "") for name, x in about.items()}
 
 
 def _opened(path: Path) -> Any:
@@ -45,9 +52,10 @@ def _opened(path: Path) -> Any:
     about = file.metadata() or {}
     if about.get("format") != _FORMAT:
         raise ValueError(f"{path} is not a cache; name another file")
-    if about.get("version") != _VERSION:
+    if about.get("version") not in ("1", _VERSION):
         raise ValueError(
-            f"{path} has format version {about.get('version')}; this anchor-jax reads {_VERSION}"
+            f"{path} has format version {about.get('version')}; "
+            f"this anchor-jax reads 1 to {_VERSION}"
         )
     return file
 

@@ -97,17 +97,15 @@ class Mask:
         is_live = jnp.maximum(starts, self.start[..., None]) < self.stop[..., None]
         return low, jnp.where(is_live, jnp.maximum(starts - BLOCK, low), low)
 
-    def density(
-        self, step: int, kept: jax.Array, summaries: bool, dense_from: jax.Array | None = None
-    ) -> jax.Array:
+    def density(self, step: int, kept: jax.Array, dense_from: jax.Array | None = None) -> jax.Array:
         """Attended pairs over visible pairs, from the stripes' counts [B, N, groups].
 
-        A summary is one pair for each row. The rows from `dense_from` [B] on drop nothing.
+        The rows from `dense_from` [B] on drop nothing.
         """
         groups, size = kept.shape[-1], step * BLOCK
         starts = self.group_starts(step, jnp.arange(groups))
         low, high = self.candidates(step, starts)
-        dropped = jnp.maximum((high - low)[:, None] - kept - int(summaries), 0)
+        dropped = jnp.maximum((high - low)[:, None] - kept, 0)
         positions = starts[:, :1] + jnp.arange(groups * size)
         sparse = self if dense_from is None else self.before(dense_from)
         rows = sparse.has_say(step, positions).reshape(-1, 1, groups, size).sum(-1)

@@ -1,5 +1,6 @@
 """Softmax attention accumulated a tile of keys at a time, in plain XLA."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from anchor_jax.pallas_kernels.blocks import LOWEST
+from anchor_jax.system import hardware
 
 
 def precision_for(dtype: DTypeLike) -> lax.Precision:
@@ -20,6 +22,23 @@ def scores_of(rows: jax.Array, keys: jax.Array) -> jax.Array:
     return jnp.einsum(
         "...rd,...cd->...rc", rows, keys.astype(jnp.float32), precision=precision_for(keys.dtype)
     )
+
+
+def operand_dtype(dtype: DTypeLike) -> DTypeLike:
+    """In which to multiply arrays of `dtype`. The sums are float32 either way."""
+    is_native = dtype == jnp.bfloat16 and hardware.is_faster_in_bfloat16()
+    return jnp.bfloat16 if is_native else jnp.float32
+
+
+def query_scores(rows: jax.Array, keys: jax.Array, scale: float) -> jax.Array:
+    """`scores_of`, for `rows` that are `scale` times queries of the keys' dtype."""
+    if operand_dtype(keys.dtype) == jnp.float32:
+        return scores_of(rows, keys)
+    # Only the scale's power of two can stay in the rows without rounding them again.
+    rest = 2 * math.frexp(scale)[0]
+    narrow = (rows / rest).astype(keys.dtype)
+    products = jnp.einsum("...rd,...cd->...rc", narrow, keys, preferred_element_type=jnp.float32)
+    return products if rest == 1 else products * rest
 
 
 class Softmax(NamedTuple):
@@ -35,21 +54,28 @@ class Softmax(NamedTuple):
         return cls(zeros + LOWEST, zeros, jnp.zeros_like(rows))
 
     def add(
-        self, scores: jax.Array, values: jax.Array | None, counts: jax.Array | None = None
+        self, scores: jax.Array, values: jax.Array | None, log_weights: jax.Array | None = None
     ) -> "Softmax":
         """Takes in scores [..., R, C], and their values [..., C, D] if the output is wanted.
 
-        Where `counts` is false, a score is left out, but must be no larger than an earlier one.
+        `log_weights` [C] raise the scores, by a few nats at most, since the maximum ignores them.
+        Minus infinity leaves a score out, which must then be no larger than an earlier one.
         """
         top = jnp.maximum(self.top, scores.max(-1))
-        weights, decay = jnp.exp(scores - top[..., None]), jnp.exp(self.top - top)
-        weights = weights if counts is None else jnp.where(counts, weights, 0)
+        exponents, decay = scores - top[..., None], jnp.exp(self.top - top)
+        weights = jnp.exp(exponents if log_weights is None else exponents + log_weights)
         weighted = self.weighted
         if values is not None:
+            if (dtype := operand_dtype(values.dtype)) != jnp.float32:
+                # Behind the barrier, only the narrow weights are ever written to memory.
+                weights = lax.optimization_barrier(weights.astype(dtype))
             weighted = weighted * decay[..., None] + jnp.matmul(
-                weights, values.astype(jnp.float32), precision=precision_for(values.dtype)
+                weights,
+                values.astype(dtype),
+                precision=precision_for(values.dtype),
+                preferred_element_type=jnp.float32,
             )
-        return Softmax(top, self.total * decay + weights.sum(-1), weighted)
+        return Softmax(top, self.total * decay + weights.sum(-1, jnp.float32), weighted)
 
     @property
     def out(self) -> jax.Array:

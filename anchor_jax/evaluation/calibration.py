@@ -17,11 +17,10 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from anchor_jax.core.config import PROBES, AnchorConfig
 from anchor_jax.core.mask import Mask
 from anchor_jax.evaluation import fidelity
 from anchor_jax.models import Calibration, Llama, LlamaConfig
-from anchor_jax.models.calibration import by_budget, config_of, made_for
+from anchor_jax.models.calibration import config_of, made_for
 from anchor_jax.models.decoder.forward import forward, logits_of
 from anchor_jax.models.decoder.strategy import Strategy
 from anchor_jax.models.runtime import prompts
@@ -29,6 +28,7 @@ from anchor_jax.models.runtime.compiling import ModelJit
 from anchor_jax.op.attention import attend
 from anchor_jax.op.dense import dense_attention
 from anchor_jax.pallas_kernels.blocks import BLOCK
+from anchor_jax.selection.config import AnchorConfig, by_budget
 from anchor_jax.system import progress
 
 # Budgets, as nats below 1. Those between the measured ones are interpolated.
@@ -101,9 +101,7 @@ def check_model(config: LlamaConfig) -> None:
 def run(
     model: Llama, tokens: Any, density: float | None, max_kl: float | None, held_out: Any
 ) -> Calibrated:
-    base = config_of(model.attention or AnchorConfig())
-    probes = PROBES if base.probes is None else base.probes
-    config = by_budget(dataclasses.replace(base, summaries=True, probes=probes))
+    config = by_budget(config_of(model.attention or AnchorConfig()))
     texts = [_checked(model, x) for x in (tokens, held_out) if x is not None]
     length = len(texts[0])
     check_request(length, config.step, density, max_kl)
@@ -237,7 +235,7 @@ def _density_of(length: int, step: int, shares: np.ndarray, starts: Any = (0,)) 
     everywhere = np.arange(0, length, step * BLOCK)
     kept = np.array([np.interp(everywhere, starts, x) for x in shares])
     kept *= np.maximum(everywhere - 2 * BLOCK, 0)
-    return np.asarray(mask.density(step, jnp.asarray(kept[None]), True, mask.stop - BLOCK))[0]
+    return np.asarray(mask.density(step, jnp.asarray(kept[None]), mask.stop - BLOCK))[0]
 
 
 def _sensitivity(model: Llama, tokens: np.ndarray) -> jax.Array:
@@ -297,5 +295,7 @@ def _try_budgets(
         return out, [jnp.moveaxis(x, 0, 2).reshape(*x.shape[1:], *grid[0].shape) for x in found]
 
     counts = jnp.array([len(tokens)])
-    done = forward(model, tokens[None], counts, strategy=Strategy(tried, sensitivity))
+    done = forward(
+        model, tokens[None], counts, strategy=Strategy(tried, sensitivity), is_prefill=True
+    )
     return done.hidden[0], done.records

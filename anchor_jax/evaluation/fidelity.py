@@ -1,15 +1,13 @@
 """How far sparse prefill moves a model's predictions."""
 
 import dataclasses
-import functools
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from anchor_jax.core.config import AnchorConfig, at_nats, limit_of, with_defaults
+from anchor_jax.core import bits
 from anchor_jax.core.mask import Mask
 from anchor_jax.evaluation.store import Store
 from anchor_jax.models import Llama
@@ -18,8 +16,10 @@ from anchor_jax.models.decoder.forward import forward, logits_of
 from anchor_jax.models.decoder.strategy import Strategy, has_dense_end, sparse
 from anchor_jax.models.runtime import cache as caches
 from anchor_jax.models.runtime.compiling import ModelJit
-from anchor_jax.op.attention import attend
+from anchor_jax.op.attention import attend, attend_on, select
+from anchor_jax.op.dense import EVERYTHING
 from anchor_jax.pallas_kernels.blocks import BLOCK, pad_to
+from anchor_jax.selection.config import AnchorConfig, at_nats, limit_of, with_defaults
 from anchor_jax.system import progress
 
 _ROWS = 256  # Of logits at a time.
@@ -43,7 +43,9 @@ def whole_prefill(model: Llama, tokens: jax.Array, limit: jax.Array | None = Non
     config, counts = model.config, jnp.array([len(tokens)])
     cache = caches.empty(config, 1, len(tokens), model.dtype, model.mesh)
     strategy = None if model.attention is None else sparse(model, counts, limit)
-    hidden, cache, density = forward(model, tokens[None], counts, cache, strategy=strategy)
+    hidden, cache, density = forward(
+        model, tokens[None], counts, cache, strategy=strategy, is_prefill=True
+    )
     if density is None:
         density = jnp.ones((config.num_hidden_layers, 1, config.num_attention_heads), jnp.float32)
     return hidden[0], of_global_layers(model, density[:, 0]), logits_of(model, hidden[0, -1]), cache
@@ -150,7 +152,7 @@ class Judge:
 def _with_recall(model: Llama, tokens: jax.Array) -> tuple[jax.Array, ...]:
     """The hidden states; and for each head its density, its rows' recall and its relative error.
 
-    A row's recall is the share of its dense attention that it kept: a ratio of two sums.
+    A row's recall is the share of its dense attention that it kept, before any weighting.
     """
     assert model.attention is not None
     config, counts = config_of(model.attention), jnp.array([len(tokens)])
@@ -158,21 +160,22 @@ def _with_recall(model: Llama, tokens: jax.Array) -> tuple[jax.Array, ...]:
     is_dense = has_dense_end(model.attention) & (np.arange(len(tokens)) >= len(tokens) - BLOCK)
 
     def both(query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask, limit: Any) -> Any:
-        run = functools.partial(
-            attend, query, key, value, mask, implementation=model.implementation
-        )
         out, density = own.attend(query, key, value, mask, limit)
-        kept = run(dataclasses.replace(config, summaries=False), limit=limit)
-        dense = run(AnchorConfig(rule="mean", theta=math.inf))
+        stripes = select(query, key, mask, config, limit, None, model.implementation)
+        unweighted = dataclasses.replace(stripes, _planes=bits.union(stripes._planes)[..., None, :])
+        kept = attend_on(unweighted, query, key, value, mask, None, model.implementation)
+        dense = attend(query, key, value, mask, EVERYTHING, implementation=model.implementation)
         recall = jnp.where(
             is_dense, 1, jnp.exp(jnp.minimum(kept.lse - dense.lse, 0)).swapaxes(1, 2)
         )
         want = dense.out.astype(jnp.float32)
-        error, size = (jnp.square(x[:, first:]).sum((1, 3)) for x in (out - want, want))
+        error, size = (
+            jnp.square(x[:, first:]).sum((1, 3)) for x in (out.astype(jnp.float32) - want, want)
+        )
         return out, (density, recall, jnp.sqrt(error / jnp.maximum(size, 1e-30)))
 
     hidden, _, records = forward(
-        model, tokens[None], counts, strategy=Strategy(both, own.per_layer)
+        model, tokens[None], counts, strategy=Strategy(both, own.per_layer), is_prefill=True
     )
     return hidden[0], *(x[:, 0] for x in records)
 

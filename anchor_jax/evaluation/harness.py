@@ -5,13 +5,14 @@ import hashlib
 import warnings
 from typing import Any
 
-from anchor_jax.core.config import AnchorConfig
 from anchor_jax.evaluation.retrieval import Answerer
 from anchor_jax.models import Calibration, Llama, Tokenizer
 from anchor_jax.models import tokenizer as tokenizing
+from anchor_jax.models.decoder.llama import checked_dtype
 from anchor_jax.models.runtime.generation import Request
 from anchor_jax.models.runtime.prefix import Prefix
 from anchor_jax.models.runtime.prompts import bucket
+from anchor_jax.selection.config import AnchorConfig
 from anchor_jax.system import progress
 
 try:
@@ -71,8 +72,9 @@ class HarnessModel(TemplateLM):
             raise ValueError(f"{sorted(settings)} do not go with a calibration, which has its own")
         else:
             attention = Calibration.load(calibration) if calibration else AnchorConfig(**settings)
+            # Named, the dtype is that of every product, so scores do not depend on the CPU.
             model = Llama.from_pretrained(
-                pretrained, dtype, attention, bits=bits, revision=revision
+                pretrained, checked_dtype(dtype), attention, bits=bits, revision=revision
             )
         if not isinstance(tokenizer, Tokenizer):
             own = None if tokenizer else revision

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from anchor_jax.core.config import AnchorConfig, as_flags
 from anchor_jax.evaluation import cases, comparison, decision, haystacks, pictures, retrieval, texts
 from anchor_jax.evaluation.fidelity import Judge
 from anchor_jax.evaluation.store import Store
@@ -15,6 +14,7 @@ from anchor_jax.models.calibration import Calibration, Setting, config_of
 from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.runtime import prompts
 from anchor_jax.pallas_kernels.blocks import BLOCK
+from anchor_jax.selection.config import AnchorConfig, as_flags
 from anchor_jax.system import plotting
 
 DEFAULT_TOKENS = 4096

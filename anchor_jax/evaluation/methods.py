@@ -12,10 +12,11 @@ from collections.abc import Callable, Iterator
 import jax
 import jax.numpy as jnp
 
-from anchor_jax.core.estimate import Blocks, Moments
 from anchor_jax.core.online_softmax import scores_of
 from anchor_jax.core.scoring import Scoring
 from anchor_jax.pallas_kernels.blocks import BLOCK
+from anchor_jax.selection.estimate import Blocks, Moments
+from anchor_jax.selection.rule import RULES
 
 STEP = 4
 GROUP = STEP * BLOCK
@@ -82,9 +83,10 @@ def anchor(strip: Strip, rule: str, anchored: bool = True, in_blocks: bool = Fal
         jnp.ones((STEP, BLOCK), bool),
         Moments(centre, *jnp.zeros((2, len(centre)))),
         Scoring(1.0),  # The query is scaled already.
-    ).pooled(rule, anchors.reshape(STEP, BLOCK, 1) * anchored)
+    ).pooled(RULES[rule], anchors.reshape(STEP, BLOCK, 1) * anchored)
     keys = strip.key[: strip.stop] - centre
-    margins = sum(scores_of(w[:, 0], keys ** (p + 1)) for p, w in enumerate(weights)) - level
+    powers = enumerate(jnp.unstack(weights[:, :, 0], axis=1), 1)
+    margins = sum(scores_of(w, keys**power) for power, w in powers) - level[:, 0]
     if in_blocks:
         margins = jax.nn.logsumexp(margins.reshape(STEP, -1, BLOCK), 2).repeat(BLOCK, 1)
     return jnp.where(is_exact, jnp.inf, margins.max(0))

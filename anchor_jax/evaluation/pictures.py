@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from anchor_jax.core.config import limit_of
 from anchor_jax.core.mask import Mask
 from anchor_jax.evaluation import methods
 from anchor_jax.evaluation.comparison import Activations
 from anchor_jax.models.calibration import Calibration, Setting, config_of
 from anchor_jax.op.attention import select
 from anchor_jax.pallas_kernels.blocks import BLOCK
+from anchor_jax.selection.config import limit_of
 from anchor_jax.system import plotting
 
 _PIXEL = 4  # Queries and keys in one cell of the attention map.

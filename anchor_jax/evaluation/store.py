@@ -13,7 +13,7 @@ import numpy as np
 from anchor_jax.models import Llama
 from anchor_jax.system import files, hardware, progress, tensors
 
-_VERSION = 3  # Raise it when the same question would get another answer.
+_VERSION = 4  # Raise it when the same question would get another answer.
 
 
 class Store:
@@ -28,7 +28,8 @@ class Store:
             return
         with progress.stage("Hashing the weights"):
             weights = tensors.digest(jax.tree.leaves(model))
-        self._model = (_VERSION, hardware.describe(), shape, model.dtype.name, weights)
+        dtypes = (model.dtype.name, model.product_dtype.name)
+        self._model = (_VERSION, hardware.describe(), shape, dtypes, weights)
 
     def array(self, question: Any, compute: Callable[[], np.ndarray]) -> np.ndarray:
         if jax.process_count() > 1:  # They must all take every step, so none may skip one.

@@ -10,12 +10,12 @@ from jax.typing import DTypeLike
 
 from anchor_jax import backends
 from anchor_jax.backends import Implementation
-from anchor_jax.core.config import AnchorConfig, with_defaults
 from anchor_jax.core.mask import run_starts
 from anchor_jax.core.online_softmax import precision_for
 from anchor_jax.op import checks
 from anchor_jax.op.attention import anchor_attention
 from anchor_jax.op.sharding import whole_along_tokens
+from anchor_jax.selection.config import AnchorConfig, with_defaults
 
 
 def make_attention_fn(

@@ -16,7 +16,6 @@ from anchor_jax.backends import Implementation
 from anchor_jax.core import cache as caches
 from anchor_jax.core import rotary
 from anchor_jax.core.cache import KVCache
-from anchor_jax.core.config import AnchorConfig, with_defaults
 from anchor_jax.core.mask import Mask
 from anchor_jax.core.rope import Rope
 from anchor_jax.core.scoring import Scoring
@@ -24,6 +23,7 @@ from anchor_jax.op import checks
 from anchor_jax.op.attention import attend, limit_for
 from anchor_jax.op.decoding import attend_to_cache
 from anchor_jax.op.dense import dense_attention
+from anchor_jax.selection.config import AnchorConfig, with_defaults
 
 type _Part = Callable[[jax.Array], jax.Array]
 _MOST_POSITIONS = 2**30
@@ -106,6 +106,8 @@ class AnchorAttention(nnx.Module):
         self.in_features: int | None = in_features
         # In a `Llama`, the mesh axis that splits the cache and, unless decoding, the rows.
         self._axis: str | None = None
+        # In a `Llama`'s prefill, what attention's operands are rounded to.
+        self._product_dtype: DTypeLike | None = None
         self.local_window_size = checks.checked_window(local_window_size)
         self.logits_soft_cap = checks.checked_positive("logits_soft_cap", logits_soft_cap)
         self.sink_logits: Any = nnx.data(None)
@@ -206,6 +208,7 @@ class AnchorAttention(nnx.Module):
         segment_ids: ArrayLike | None = None,
         total_lengths: ArrayLike | None = None,
         head_thetas: ArrayLike | None = None,
+        head_budgets: ArrayLike | None = None,
         attend_with: Callable[..., jax.Array] | None = None,
     ) -> Any:
         """Attends over [..., T, in_features]. Returns the output; with a `cache`, the two.
@@ -225,7 +228,7 @@ class AnchorAttention(nnx.Module):
             total_lengths: [...], for LongRoPE, whose frequencies follow a sequence's whole length.
                 The default is its length after this call. All calls on a cache must agree on
                 whether it is over the original context.
-            head_thetas: As in `anchor_attention`.
+            head_thetas, head_budgets: As in `anchor_attention`.
             attend_with: Replaces the attention itself. It is called as `anchor_attention` is, with
                 the rotated query and key, the value, `q_offset` and `key_value_seq_lengths`; and
                 with `segment_ids` and the module's own settings, if they are not None.
@@ -241,8 +244,10 @@ class AnchorAttention(nnx.Module):
             )
         if decode and (cache is None or attend_with is not None):
             raise ValueError("decode=True needs a cache, from init_cache, and no attend_with")
-        if head_thetas is not None and (self.config is None or attend_with is not None):
-            raise ValueError("head_thetas selects stripes, so it needs a config and no attend_with")
+        limits = {"head_thetas": head_thetas, "head_budgets": head_budgets}
+        for name, given in limits.items():
+            if given is not None and (self.config is None or attend_with is not None):
+                raise ValueError(f"{name} selects stripes, so it needs a config and no attend_with")
         x = inputs_q if inputs_q.ndim == 3 else inputs_q.reshape(-1, *inputs_q.shape[-2:])
         axis, ways = self._axis, 1 if self._axis is None else jax.lax.axis_size(self._axis)
         rows_axis, length = (None, x.shape[1]) if decode else (axis, x.shape[1] * ways)
@@ -290,7 +295,8 @@ class AnchorAttention(nnx.Module):
                 key, value = cache.keys[layer], cache.values[layer]
                 if axis is not None:
                     key, value = jax.lax.all_gather((key, value), axis, axis=1, tiled=True)
-            out = self._attend(query, key, value, mask, scoring, head_thetas, attend_with)
+            operands = [y.astype(self._product_dtype or y.dtype) for y in (query, key, value)]
+            out = self._attend(operands, mask, scoring, limits, attend_with).astype(query.dtype)
         if seq_lengths is not None and (self.config is None or decode):
             out = jnp.where(is_real[..., None, None], out, 0)
 
@@ -328,14 +334,13 @@ class AnchorAttention(nnx.Module):
 
     def _attend(
         self,
-        query: jax.Array,
-        key: jax.Array,
-        value: jax.Array,
+        operands: list[jax.Array],
         mask: Mask,
         scoring: Scoring,
-        head_thetas: ArrayLike | None,
+        limits: Mapping[str, ArrayLike | None],
         attend_with: Callable[..., jax.Array] | None,
     ) -> jax.Array:
+        query, key, value = operands
         segments = None if mask.segments is None else mask.segments[:, : key.shape[1]]
         start, stop = mask.start.clip(0), mask.stop.clip(0, key.shape[1])
         mask = dataclasses.replace(mask, start=start, stop=stop, segments=segments)
@@ -351,7 +356,7 @@ class AnchorAttention(nnx.Module):
             return out
         if self.config is None:
             return dense_attention(query, key, value, mask, self.implementation, scoring)
-        config, limit = limit_for(query, self.config, head_thetas)
+        config, limit = limit_for(query, self.config, **limits)
         options: Any = {"implementation": self.implementation, "limit": limit, "scoring": scoring}
         return attend(query, key, value, mask, config, **options).out
 

@@ -11,11 +11,7 @@ from jax.typing import ArrayLike
 
 from anchor_jax import backends
 from anchor_jax.backends import Implementation
-from anchor_jax.core.config import AnchorConfig, limit_of, probes_of, with_defaults
-from anchor_jax.core.mask import Mask
-from anchor_jax.core.scoring import Scoring
-from anchor_jax.core.stripes import Stripes
-from anchor_jax.core.tasks import (
+from anchor_jax.backends.tasks import (
     Attend,
     Attended,
     AttendOnStripes,
@@ -23,8 +19,13 @@ from anchor_jax.core.tasks import (
     Select,
     SelectAndAttend,
 )
+from anchor_jax.core.mask import Mask
+from anchor_jax.core.scoring import Scoring
+from anchor_jax.core.stripes import Stripes
 from anchor_jax.op import checks, gradient, primitive, quarantine
-from anchor_jax.pallas_kernels.blocks import BLOCK
+from anchor_jax.pallas_kernels.blocks import BLOCK, pad_to
+from anchor_jax.selection.config import AnchorConfig, by_budget, limit_of, with_defaults
+from anchor_jax.selection.select import Selection
 
 
 @overload
@@ -46,6 +47,7 @@ def anchor_attention(
     logits_soft_cap: float | None = ...,
     sink_logits: ArrayLike | None = ...,
     head_thetas: ArrayLike | None = ...,
+    head_budgets: ArrayLike | None = ...,
     stripes: Stripes | None = ...,
     implementation: Implementation = ...,
     return_residual: Literal[False] = ...,
@@ -71,6 +73,7 @@ def anchor_attention(
     logits_soft_cap: float | None = ...,
     sink_logits: ArrayLike | None = ...,
     head_thetas: ArrayLike | None = ...,
+    head_budgets: ArrayLike | None = ...,
     stripes: Stripes | None = ...,
     implementation: Implementation = ...,
     return_residual: Literal[True],
@@ -95,6 +98,7 @@ def anchor_attention(
     logits_soft_cap: float | None = None,
     sink_logits: ArrayLike | None = None,
     head_thetas: ArrayLike | None = None,
+    head_budgets: ArrayLike | None = None,
     stripes: Stripes | None = None,
     implementation: Implementation = None,
     return_residual: bool = False,
@@ -124,8 +128,9 @@ def anchor_attention(
         sink_logits: [N], one more term in each head's softmax, with no value.
         head_thetas: [N], a theta for each query head, in place of the config's theta or budget.
             It may be traced.
-        stripes: From `select_stripes`, for the same shapes and offset. Skips selection. There are
-            summaries if either call's `config` has them; the rest of this one is not used.
+        head_budgets: Likewise, a budget for each query head. One may be over 1.
+        stripes: From `select_stripes`, for the same shapes and offset. Skips selection, so
+            `config` is not used.
         implementation: "mosaic", "mosaic_mma" (or "triton") or "xla". None takes the best that
             fits and has not failed its check on this GPU.
         return_residual: Also return the log-sum-exp of the scores, float32 [B, T, N].
@@ -143,12 +148,13 @@ def anchor_attention(
     scoring = checks.checked_scoring(query, scale, logits_soft_cap, sink_logits)
     options: Any = {"mask": seen, "scoring": scoring, "implementation": implementation}
     if stripes is None:
-        config, limit = limit_for(query, config, head_thetas)
+        config, limit = limit_for(query, config, head_thetas, head_budgets)
         out, lse, _ = attend(rows, keys, values, config=config, limit=limit, **options)
-    elif head_thetas is not None:
-        raise ValueError("head_thetas selects stripes, so give it to select_stripes instead")
+    elif head_thetas is not None or head_budgets is not None:
+        name = "head_budgets" if head_thetas is None else "head_thetas"
+        raise ValueError(f"{name} selects stripes, so give it to select_stripes instead")
     else:
-        out, lse, _ = _attend_on(stripes, rows, keys, values, config=config, **options)
+        out, lse, _ = attend_on(stripes, rows, keys, values, **options)
     if query.ndim == 3:
         out, lse = out[0], lse[0]
     return (out, lse) if return_residual else out
@@ -168,6 +174,7 @@ def select_stripes(
     logits_soft_cap: float | None = None,
     sink_logits: ArrayLike | None = None,
     head_thetas: ArrayLike | None = None,
+    head_budgets: ArrayLike | None = None,
     implementation: Implementation = None,
 ) -> Stripes:
     """The stripes that `anchor_attention` would use, given the same arguments.
@@ -180,7 +187,7 @@ def select_stripes(
     lengths = (query_seq_lengths, key_value_seq_lengths)
     mask = checks.checked_mask(query, key, q_offset, *lengths, segment_ids, local_window_size)
     scoring = checks.checked_scoring(query, scale, logits_soft_cap, sink_logits)
-    config, limit = limit_for(query, config, head_thetas)
+    config, limit = limit_for(query, config, head_thetas, head_budgets)
     return select(rows, keys, mask, config, limit, scoring, implementation)
 
 
@@ -196,18 +203,26 @@ def select(
     """`select_stripes` on checked arrays, with a `limit` as in `attend`."""
     plan = plan_for(query, mask, config, scoring, implementation)
     task = Select(query, key, mask, *_for_selection(query, limit, scoring))
-    words = _select(lax.stop_gradient(task), plan, implementation)
-    return Stripes(words, mask, plan.step, query.shape[1], key.shape[1], plan.summaries)
+    planes = _select(lax.stop_gradient(task), plan, implementation)
+    return Stripes(planes, mask, plan.step, query.shape[1], key.shape[1])
 
 
 def limit_for(
-    query: jax.Array, config: AnchorConfig, head_thetas: ArrayLike | None
+    query: jax.Array,
+    config: AnchorConfig,
+    head_thetas: ArrayLike | None,
+    head_budgets: ArrayLike | None,
 ) -> tuple[AnchorConfig, Any]:
     """The config, and the `limit` of `attend`."""
-    if head_thetas is None:
-        return config, limit_of(config)
-    config = dataclasses.replace(with_defaults(config), theta=0.0, budget=None)
-    return config, checks.checked_per_head("head_thetas", head_thetas, query.shape[-2])
+    config, heads = with_defaults(config), query.shape[-2]
+    if head_thetas is not None and head_budgets is not None:
+        raise ValueError("give head_thetas or head_budgets, not both")
+    if head_thetas is not None:
+        thetas = checks.checked_per_head("head_thetas", head_thetas, heads)
+        return dataclasses.replace(config, theta=0.0, budget=None), thetas
+    if head_budgets is not None:
+        return by_budget(config), checks.checked_budgets(head_budgets, heads)
+    return config, limit_of(config)
 
 
 def attend(
@@ -241,34 +256,30 @@ def plan_for(
     config = with_defaults(config)
     groups = checks.count_groups(query.shape[1], mask, config.step * BLOCK)
     scoring = dataclasses.replace(scoring or Scoring.usual(query.shape[-1]), sink_logits=None)
-    by_budget, probes = config.budget is not None, probes_of(config)
-    return Plan(config.rule, config.step, by_budget, scoring, groups, probes, config.summaries)
+    return Plan(Selection.of(config), config.step, scoring, groups)
 
 
-def _attend_on(
+def attend_on(
     stripes: Stripes,
     query: jax.Array,
     key: jax.Array,
     value: jax.Array,
     mask: Mask,
-    config: AnchorConfig,
-    scoring: Scoring,
+    scoring: Scoring | None,
     implementation: Implementation,
 ) -> Attended:
     if not isinstance(stripes, Stripes):
         raise TypeError(f"stripes must come from select_stripes, got {type(stripes).__name__}")
-    summaries = with_defaults(config).summaries or stripes._summaries
-    config = AnchorConfig(step=stripes._step, summaries=summaries)
-    plan, words = plan_for(query, mask, config, scoring, implementation), stripes._words
-    made_for = (words.shape[0], stripes._queries, words.shape[1], stripes._keys)
+    plan = plan_for(query, mask, AnchorConfig(step=stripes._step), scoring, implementation)
+    planes = stripes._planes
+    made_for = (planes.shape[0], stripes._queries, planes.shape[1], stripes._keys)
     if made_for != (wanted := (*query.shape[:3], key.shape[1])):
         raise ValueError(f"stripes were selected for (B, T, N, S) = {made_for}, got {wanted}")
     # One call may have known its offset while the other traced it, and so allowed a group more.
-    missing = max(plan.groups - words.shape[2], 0)
-    words = jnp.pad(words, ((0, 0), (0, 0), (0, missing), (0, 0)))[:, :, : plan.groups]
+    planes = pad_to(planes[:, :, : plan.groups], 2, plan.groups)
     differs = checks.mask_differs(stripes._mask, mask)
     attended = _attend(
-        AttendOnStripes(query, key, value, mask, words), scoring, plan, implementation
+        AttendOnStripes(query, key, value, mask, planes), scoring, plan, implementation
     )
     if differs is None:
         return attended

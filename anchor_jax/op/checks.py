@@ -130,6 +130,14 @@ def checked_segments(ids: ArrayLike | None, shape: tuple[int, ...]) -> jax.Array
     return run_starts(array[:, 1:] == array[:, :-1])
 
 
+def checked_budgets(x: ArrayLike, heads: int) -> jax.Array:
+    """float32 [N]. A traced one that is not above 0 keeps every key."""
+    budgets = checked_per_head("head_budgets", x, heads)
+    if (known := known_value(x)) is not None and not ((known > 0) & (known < np.inf)).all():
+        raise ValueError(f"head_budgets must be finite and above 0, got {known.tolist()}")
+    return budgets
+
+
 def checked_per_head(name: str, x: ArrayLike, heads: int) -> jax.Array:
     """float32 [N]."""
     known = known_value(x)

@@ -9,13 +9,13 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from anchor_jax import backends
-from anchor_jax.core.config import AnchorConfig
 from anchor_jax.core.geometry import ceil_div
 from anchor_jax.core.mask import Mask
-from anchor_jax.core.online_softmax import Softmax, scores_of
+from anchor_jax.core.online_softmax import Softmax, query_scores
 from anchor_jax.core.scoring import Scoring
 from anchor_jax.op.attention import attend
 from anchor_jax.pallas_kernels.blocks import BLOCK, pad_to
+from anchor_jax.selection.config import AnchorConfig
 
 EVERYTHING = AnchorConfig(rule="mean", theta=math.inf)
 _ROWS, _PAIRS = 512, 512 * 512  # For each head, in one step.
@@ -103,7 +103,7 @@ def _one_head(
         def add(state: Softmax, low: jax.Array, masked: bool) -> Softmax:
             at = jnp.minimum(low, len(key) - width)  # The last tile overlaps the one before.
             keys, values = (lax.dynamic_slice_in_dim(x, at, width) for x in (key, value))
-            scores = scores_of(rows, keys)
+            scores = query_scores(rows, keys, 1 / math.sqrt(head_dim))
             if masked:
                 ids = at + jnp.arange(width)
                 last = jnp.minimum(position + jnp.tile(jnp.arange(height), shared), stop - 1)

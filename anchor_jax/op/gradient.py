@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from anchor_jax.backends import Implementation
-from anchor_jax.core.tasks import Attend, AttendOnStripes, Backward, Plan, Select
+from anchor_jax.backends.tasks import Attend, AttendOnStripes, Backward, Plan, Select
 from anchor_jax.op import primitive
 
 
@@ -35,10 +35,10 @@ def _attend(arrays: Any, rest: Any, plan: Plan, implementation: Implementation) 
 def _forward(arrays: Any, rest: Any, plan: Plan, implementation: Implementation) -> Any:
     query, key, value = arrays
     if isinstance(rest, AttendOnStripes):
-        words: Any = rest.words
+        planes: Any = rest.planes
     else:
-        words = primitive.run(Select(query, key, *rest[3:]), plan, implementation)
-    task = AttendOnStripes(query, key, value, rest.mask, words)
+        planes = primitive.run(Select(query, key, *rest[3:]), plan, implementation)
+    task = AttendOnStripes(query, key, value, rest.mask, planes)
     attended: Any = primitive.run(task, plan, implementation)
     return attended, (task, attended.out, attended.lse)
 

@@ -15,14 +15,14 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from anchor_jax import backends
-from anchor_jax.core.geometry import ceil_div
-from anchor_jax.core.tasks import (
+from anchor_jax.backends.tasks import (
     Answer,
     Backward,
     Plan,
     Select,
     Task,
 )
+from anchor_jax.core.geometry import ceil_div
 from anchor_jax.op import sequence, sharding
 from anchor_jax.pallas_kernels.blocks import WORD
 
@@ -67,7 +67,9 @@ def _result_types(*leaves: Any, tree: Any, plan: Plan, **_: Any) -> list[Any]:
         return [query, *[like_query(key.shape, jnp.float32)] * 2]
     lists = (query.shape[0], query.shape[2], plan.groups)
     if isinstance(task, Select):
-        return [like_query((*lists, ceil_div(key.shape[1], WORD)), jnp.uint32)]
+        return [
+            like_query((*lists, plan.selection.planes, ceil_div(key.shape[1], WORD)), jnp.uint32)
+        ]
     return [query, like_query(query.shape[:3], jnp.float32), like_query(lists, jnp.int32)]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from anchor_jax.core.tasks import Attend, Attended
+from anchor_jax.backends.tasks import Attend, Attended
 from anchor_jax.op.sharding import whole_along_tokens
 
 

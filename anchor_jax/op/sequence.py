@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from anchor_jax.backends.tasks import Answer, Attended, Backward, Gradients, Plan, Select, Task
 from anchor_jax.core.geometry import ceil_div
-from anchor_jax.core.tasks import Answer, Attended, Backward, Gradients, Plan, Select, Task
 from anchor_jax.pallas_kernels.blocks import BLOCK
 
 _ROUNDS = 8  # More would balance better, and each reads all the keys once more.
@@ -151,9 +151,9 @@ def spread(local: Local, task: Any, plan: Plan) -> Answer:
         )
         start, stop = (jnp.where(start < stop, x, 0) for x in (start, stop))
         mine = mine | {"mask": dataclasses.replace(mask, start=start, stop=stop, axis=None)}
-        if "words" in task._fields:
+        if "planes" in task._fields:
             groups = place // (plan.step * BLOCK) + jnp.arange(size)
-            mine["words"] = jnp.take(task.words, groups, 2, mode="clip")
+            mine["planes"] = jnp.take(task.planes, groups, 2, mode="clip")
         answer = local(task._replace(**mine), dataclasses.replace(plan, groups=size))
         if isinstance(answer, Gradients):
             return (sums[0] + answer.key, sums[1] + answer.value), answer.query

@@ -9,7 +9,7 @@ import jax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding
 
-from anchor_jax.core.tasks import (
+from anchor_jax.backends.tasks import (
     Answer,
     Attended,
     Backward,
@@ -63,11 +63,11 @@ def _layout(
     """`make(axes...)` for every input and result, given the axes that split the query."""
     rows, keys = make(batch, tokens, heads, None), make(batch, None, heads, None)
     per_row, per_head = make(batch, tokens, heads), make(batch, heads)
-    lists = make(batch, heads, None, None)
+    lists = make(batch, heads, None, None, None)
     by_name = {
         "key": keys,
         "value": keys,
-        "words": lists,
+        "planes": lists,
         "limit": per_head,
         "sink_logits": per_head,
     }

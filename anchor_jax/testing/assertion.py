@@ -7,8 +7,9 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from anchor_jax.core.config import AnchorConfig, probes_of, with_defaults
 from anchor_jax.op import checks
+from anchor_jax.op.attention import limit_for
+from anchor_jax.selection.config import AnchorConfig, with_defaults
 from anchor_jax.testing import reference
 from anchor_jax.testing.verify import MismatchError, Tolerance, of_head
 
@@ -28,6 +29,7 @@ def reference_attention(
     logits_soft_cap: float | None = None,
     sink_logits: ArrayLike | None = None,
     head_thetas: ArrayLike | None = None,
+    head_budgets: ArrayLike | None = None,
 ) -> np.ndarray:
     """What `anchor_attention` computes, in float64 NumPy. Its time grows with T * S.
 
@@ -37,7 +39,7 @@ def reference_attention(
     scoring = (scale, logits_soft_cap, sink_logits)
     out = np.zeros(np.shape(query))
     for b, n, (rows,) in _outputs(
-        query, key, value, config, scoring, where, head_thetas, slacks=(0,)
+        query, key, value, config, scoring, where, (head_thetas, head_budgets), slacks=(0,)
     ):
         out[b, : len(rows), n] = rows
     return out
@@ -59,6 +61,7 @@ def assert_matches_reference(
     logits_soft_cap: float | None = None,
     sink_logits: ArrayLike | None = None,
     head_thetas: ArrayLike | None = None,
+    head_budgets: ArrayLike | None = None,
 ) -> None:
     """Raises `AssertionError` unless `function(query, key, value)` is anchor attention.
 
@@ -66,14 +69,16 @@ def assert_matches_reference(
 
     The keywords say what it should compute, and are not passed to it. Rows that are not real are
     not compared. Each head may be off by 1e-4, or 1e-2 in 16 bits, relative and in norm. A key
-    within 1e-3 nats of the threshold, or 0.1 in 16 bits, may be kept or dropped, so a row may also
+    within 1e-3 nats of a threshold, or 0.1 in 16 bits, may fall on either side, so a row may also
     be off by as much as such keys move it.
     """
     where = (q_offset, query_seq_lengths, key_value_seq_lengths, segment_ids, local_window_size)
     scoring = (scale, logits_soft_cap, sink_logits)
     tolerance = Tolerance.of(getattr(query, "dtype", None))
     slacks = (0, -tolerance.nats, tolerance.nats)
-    wanted = list(_outputs(query, key, value, config, scoring, where, head_thetas, slacks))
+    wanted = list(
+        _outputs(query, key, value, config, scoring, where, (head_thetas, head_budgets), slacks)
+    )
     got = np.asarray(function(query, key, value), np.float64)
     if got.shape != query.shape:
         raise MismatchError(f"the output must have query's shape, {query.shape}, got {got.shape}")
@@ -95,17 +100,16 @@ def _outputs(
     config: AnchorConfig,
     scoring: tuple[Any, ...],
     where: tuple[Any, ...],
-    head_thetas: Any,
+    head_limits: tuple[Any, Any],
     slacks: tuple[float, ...],
 ) -> Iterator[tuple[int, int, list[np.ndarray]]]:
     """Each sequence and head, with its real rows' output under each slack."""
     checks.check_arrays(query, key, value)
     checks.checked_mask(query, key, *where)
     config, scale = with_defaults(config), checks.checked_scoring(query, *scoring).scale
-    if head_thetas is not None:
-        checks.checked_per_head("head_thetas", head_thetas, query.shape[2])
+    limit_for(query, config, *head_limits)  # Refuses what the op would.
     query, key, value = jax.device_get((query, key, value))
     for b, n, kv, head in reference.heads(query, key, config.step, scale, *where, *scoring[1:]):
-        own = of_head(config, head_thetas, n)
-        stripes = (head.select(own.rule, own.theta, own.budget, probes_of(own), x) for x in slacks)
-        yield b, n, [head.attend(value[b, :, kv], x, config.summaries)[0] for x in stripes]
+        own = of_head(config, n, *head_limits)
+        stripes = (head.select(*own, x) for x in slacks)
+        yield b, n, [head.attend(value[b, :, kv], x)[0] for x in stripes]

@@ -1,7 +1,8 @@
 """The algorithm in float64 NumPy, written for reading. It shares no code with the backends.
 
 Everything here takes one head of one sequence: `query` [T, D] holds its real rows, the first at
-position `offset`, and `key` and `value` [S, D] start at position 0.
+position `offset`, and `key` and `value` [S, D] start at position 0. Stripes are weights: 0
+for a key that is none, and otherwise how many keys it stands for.
 """
 
 import dataclasses
@@ -33,12 +34,15 @@ class Head:
         return [(int(start), positions[starts == start]) for start in np.unique(starts)]
 
     def scores(self, positions: np.ndarray, stripes: np.ndarray | None = None) -> np.ndarray:
-        """Scores of rows in one group: `-inf` outside their exact region and `stripes` [S]."""
+        """Scores of rows in one group: `-inf` outside their exact region and `stripes` [S].
+
+        A stripe's weight is not in them.
+        """
         start = positions[0] // (self.step * BLOCK) * self.step * BLOCK
         keys = np.arange(positions[-1] + 1)
         is_seen = ~np.isin(keys, self._candidates(start))
         if stripes is not None:
-            is_seen |= stripes[keys]
+            is_seen |= stripes[keys] > 0
         is_seen = (
             is_seen & (keys <= positions[:, None]) & (keys >= self._firsts(positions)[:, None])
         )
@@ -55,7 +59,8 @@ class Head:
             estimate = candidates @ queries.mean(0)
             is_spread = rule == "variance" and len(candidates)
             if is_spread:
-                estimate += 0.5 * (candidates - candidates.mean(0)) ** 2 @ queries.var(0)
+                factor = 0.75 if by_budget else 0.5
+                estimate += factor * (candidates - candidates.mean(0)) ** 2 @ queries.var(0)
             estimate = self._capped(estimate)
             if is_spread and by_budget:
                 reach = self._capped(queries @ candidates.mean(0)) - anchors
@@ -82,45 +87,50 @@ class Head:
             best = np.maximum(best, margins.max(0, initial=-np.inf))
         return best
 
-    def select(
-        self,
-        rule: str,
-        theta: float | None,
-        budget: float | None,
-        probes: int = 0,
-        slack: float = 0.0,
+    def chances(
+        self, rule: str, theta: float | None, budget: float | None, probes: int, slack: float = 0.0
     ) -> np.ndarray:
-        """The stripes, bool [groups, S].
-
-        With `slack`, the most that errors of that many nats could keep; if negative, the fewest.
-        """
-        stripes = np.zeros((len(self.groups()), len(self.key)), bool)
-        for kept, (start, positions) in zip(stripes, self.groups(), strict=True):
-            margins = self.margins(rule, start, positions, budget is not None)
-            limit: Any = theta if budget is None else _theta_within(margins, budget, slack)
-            dropped = (-(margins + slack) > limit).all(0)
+        """[groups, S]: each key's chance to be a stripe, if all estimates were `slack` higher."""
+        chances = np.zeros((len(self.groups()), len(self.key)))
+        for own, (start, positions) in zip(chances, self.groups(), strict=True):
+            if budget is None:
+                assert theta is not None
+                for_blocks, for_probes = theta, theta - np.log(BLOCK)
+            else:
+                for_blocks, for_probes = np.log(50 / budget), np.log(4 / budget)
+            margins = self.margins(rule, start, positions, budget is not None).max(0) + for_blocks
             if probes:
-                least = np.log(BLOCK) - limit if budget is None else np.log(budget)
-                dropped &= self.probed(rule, start, positions, probes, slack) + slack < least
-            kept[self._candidates(start)] = ~dropped
-        return stripes
+                probed = self.probed(rule, start, positions, probes, slack)
+                margins = np.maximum(margins, probed + for_probes)
+            below = np.where(margins + slack < 0, margins + slack, 0)
+            # A budget's chances go in half nats, from 0 down to -7.
+            found = below == 0 if budget is None else np.exp(np.round(2 * below).clip(-14) / 2)
+            own[self._candidates(start)] = found
+        return chances
 
-    def attend(
-        self, value: np.ndarray, stripes: np.ndarray, summaries: bool = False
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def draws(self) -> np.ndarray:
+        """[groups, S], evenly spread between 0 and 1. A key is a stripe if its chance is higher."""
+        draws = np.ones((len(self.groups()), len(self.key)))
+        for own, (start, _) in zip(draws, self.groups(), strict=True):
+            count = len(candidates := self._candidates(start))
+            spread = (np.arange(count) * 2654435769 + count * 3242174889) % 2**32
+            own[candidates] = (spread // 2**16 + 0.5) / 2**16
+        return draws
+
+    def select(
+        self, rule: str, theta: float | None, budget: float | None, probes: int, slack: float = 0.0
+    ) -> np.ndarray:
+        """The stripes, [groups, S]."""
+        chances = self.chances(rule, theta, budget, probes, slack)
+        return np.divide(1, chances, out=np.zeros_like(chances), where=self.draws() < chances)
+
+    def attend(self, value: np.ndarray, stripes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The output [T, D] and the log-sum-exp [T], on `stripes` [groups, S]."""
         out, lse = np.zeros(self.query.shape), np.zeros(len(self.query))
-        for kept, (start, positions) in zip(stripes, self.groups(), strict=False):
-            candidates = self._candidates(start)
-            dropped, voters = candidates[~kept[candidates]], self._with_a_say(positions)
+        for kept, (_, positions) in zip(stripes, self.groups(), strict=False):
             for block in _blocks(positions):
-                scores = self.scores(block, kept)
+                scores, rows = _raised(self.scores(block, kept), kept), block - self.offset
                 values = value[: scores.shape[1]].astype(np.float64)
-                if summaries and len(dropped) and (has_say := np.isin(block, voters)).any():
-                    score = np.full(len(block), -np.inf)
-                    score[has_say], mean = self._summary(block[has_say], candidates, dropped, value)
-                    scores, values = np.column_stack([scores, score]), np.vstack([values, mean])
-                rows = block - self.offset
                 lse[rows] = np.logaddexp(_log_sum_exp(scores), self.sink_logit)
                 out[rows] = np.exp(scores - lse[rows, None]) @ values
         return out, lse
@@ -128,12 +138,15 @@ class Head:
     def gradients(
         self, value: np.ndarray, stripes: np.ndarray, d_out: np.ndarray, d_lse: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Of query, key and value, through `attend` with no summaries."""
+        """Of query, key and value, through `attend`."""
         out, lse = self.attend(value, stripes)
         d_query, d_key, d_value = (np.zeros(x.shape) for x in (self.query, self.key, value))
         for kept, (_, positions) in zip(stripes, self.groups(), strict=False):
             scores, rows = self.scores(positions, kept), positions - self.offset
-            keys, weights = np.arange(scores.shape[1]), np.exp(scores - lse[rows, None])
+            keys, weights = (
+                np.arange(scores.shape[1]),
+                np.exp(_raised(scores, kept) - lse[rows, None]),
+            )
             delta = (d_out[rows] * out[rows]).sum(1) - d_lse[rows]
             slopes = weights * (d_out[rows] @ value[keys].astype(np.float64).T - delta[:, None])
             if self.cap is not None:
@@ -142,18 +155,6 @@ class Head:
             d_key[keys] += slopes.T @ self._scaled(positions)
             d_value[keys] += weights.T @ d_out[rows]
         return d_query, d_key, d_value
-
-    def _summary(
-        self, block: np.ndarray, candidates: np.ndarray, dropped: np.ndarray, value: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's score for the block's summary, and its value."""
-        queries, keys = self._scaled(block), self._keys(dropped)
-        scores, away = keys @ queries.mean(0), queries - queries.mean(0)
-        lse = _log_sum_exp(scores[None])[0]
-        weights = np.exp(scores - lse)
-        curve = 0.5 * np.log1p(away**2 @ self._keys(candidates).var(0))
-        score = self._capped(lse + away @ (weights @ keys) + curve)
-        return score, weights @ value[dropped].astype(np.float64)
 
     def _firsts(self, positions: np.ndarray) -> np.ndarray:
         """The first key that each row may see."""
@@ -230,13 +231,5 @@ def _log_sum_exp(scores: np.ndarray) -> np.ndarray:
     return top + np.log(np.exp(scores - top[:, None]).sum(1))
 
 
-def _theta_within(margins: np.ndarray, budget: float, slack: float) -> float:
-    """Drops bins of 1/8 nat, from the faintest up, while every block stays within the budget."""
-    weights, largest = np.exp(np.minimum(margins + slack, 0)), margins.max(0)
-    theta = np.inf
-    for edge in np.arange(-254, 1) / 8:
-        # An error can make a key heavier, and can put it in a lower bin. Either keeps more.
-        if weights[:, largest - slack < edge].sum(1).max() > budget:
-            break
-        theta = -edge
-    return theta
+def _raised(scores: np.ndarray, stripes: np.ndarray) -> np.ndarray:
+    return scores + np.log(np.maximum(stripes[: scores.shape[1]], 1, dtype=np.float64))

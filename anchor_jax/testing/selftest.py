@@ -21,8 +21,8 @@ import numpy as np
 from anchor_jax import backends
 from anchor_jax.backends import trial
 from anchor_jax.backends.driver import Driver
-from anchor_jax.core.config import AnchorConfig
 from anchor_jax.op.attention import anchor_attention, select_stripes
+from anchor_jax.selection.config import AnchorConfig
 from anchor_jax.system import processes, progress
 from anchor_jax.testing import verify
 from anchor_jax.testing.synthetic import striped_inputs, with_sink
@@ -50,8 +50,8 @@ class _Case(NamedTuple):
 
 _CASES = (
     _Case("bfloat16", 128, AnchorConfig(theta=7.0), False),
-    _Case("float16", 64, AnchorConfig(budget=0.1, step=2, summaries=True), True),
-    _Case("bfloat16", 64, AnchorConfig(rule="mean", theta=6.0, step=3, summaries=True), True),
+    _Case("float16", 64, AnchorConfig(budget=0.1, step=2), True),
+    _Case("bfloat16", 64, AnchorConfig(rule="mean", theta=6.0, step=3), True),
     _Case("float16", 128, AnchorConfig(budget=0.1), False),
     _Case("bfloat16", 128, AnchorConfig(), False, is_packed=True),
     _Case("float16", 96, AnchorConfig(), True, window=300),

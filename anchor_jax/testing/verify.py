@@ -5,18 +5,17 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from anchor_jax.backends import Implementation
-from anchor_jax.core import bits
-from anchor_jax.core.config import AnchorConfig, probes_of, with_defaults
 from anchor_jax.core.geometry import ceil_div
-from anchor_jax.core.stripes import Stripes
+from anchor_jax.core.stripes import Stripes, weights_of
 from anchor_jax.op.attention import anchor_attention, select_stripes
 from anchor_jax.pallas_kernels.blocks import BLOCK
+from anchor_jax.selection.config import AnchorConfig, by_budget, probes_of, with_defaults
 from anchor_jax.testing import reference
 
 
@@ -58,18 +57,20 @@ def verify(
     local_window_size: int | None = None,
     logits_soft_cap: float | None = None,
     head_thetas: Any = None,
+    head_budgets: Any = None,
     watch: Callable[[], contextlib.AbstractContextManager[None]] | None = None,
     **where: Any,
 ) -> Verified:
     """Runs the op under `jit`, with `where` (its other arrays) traced, and checks every head.
 
     With `fused`, attention selects for itself, and must arrive at the stripes of `select_stripes`.
-    With `gradients`, those of a random loss are checked too; the config may have no summaries.
+    With `gradients`, those of a random loss are checked too.
     `watch` is entered for the run alone, after the compile.
     """
     where = {name: np.asarray(x) for name, x in where.items()}
     fixed = {"local_window_size": local_window_size, "logits_soft_cap": logits_soft_cap}
-    thetas = None if head_thetas is None else np.asarray(head_thetas, np.float32)
+    limits = {"head_thetas": head_thetas, "head_budgets": head_budgets}
+    limits = {name: np.asarray(x, np.float32) for name, x in limits.items() if x is not None}
     random, slopes = np.random.default_rng(0), None
     if gradients:
         d_out, d_lse = (random.normal(size=query.shape[:n]) for n in (4, 3))
@@ -79,7 +80,7 @@ def verify(
         key,
         value,
         where,
-        thetas,
+        limits,
         slopes,
         config,
         implementation,
@@ -89,18 +90,18 @@ def verify(
     if watch is not None:
         _run.lower(*arguments).compile()  # The call below finds it in JAX's cache.
     with (watch or contextlib.nullcontext)():
-        mask, density, out, lse, found = jax.device_get(_run(*arguments))
+        stripes, density, out, lse, found = jax.device_get(_run(*arguments))
     queries, keys, values = jax.device_get((query, key, value))
     config, tolerance, worst = with_defaults(config), Tolerance.of(query.dtype), 0.0
     wanted = [np.zeros(x.shape) for x in (query, key, value)]
     for b, n, kv, head in reference.heads(queries, keys, config.step, **where, **fixed):  # type: ignore[arg-type]
         rows = len(head.query)
         groups, place = len(head.groups()), f"sequence {b}, head {n}"
-        check_stripes(head, of_head(config, thetas, n), tolerance, mask[b, n, :groups], place)
-        _require(not mask[b, n, groups:].any(), f"{place}: a group with no real row has stripes")
+        check_stripes(head, of_head(config, n, **limits), tolerance, stripes[b, n, :groups], place)
+        _require(not stripes[b, n, groups:].any(), f"{place}: a group with no real row has stripes")
         is_zero = not (out[b, rows:, n].any() or lse[b, rows:, n].any())
         _require(is_zero, f"{place}: rows past the length are not zero")
-        want_out, want_lse = head.attend(values[b, :, kv], mask[b, n], config.summaries)
+        want_out, want_lse = head.attend(values[b, :, kv], stripes[b, n])
         error = relative_error(out[b, :rows, n], want_out)
         _require(error <= tolerance.output, f"{place}: the output is off by {error:.2g}")
         off = np.abs(lse[b, :rows, n] - want_lse).max(initial=0)
@@ -108,13 +109,13 @@ def verify(
         worst = max(worst, error)
         if slopes is not None:
             mine = (np.float64(x[b, :rows, n]) for x in slopes)
-            wanted[0][b, :rows, n], *shares = head.gradients(values[b, :, kv], mask[b, n], *mine)  # type: ignore[arg-type]
+            wanted[0][b, :rows, n], *shares = head.gradients(values[b, :, kv], stripes[b, n], *mine)  # type: ignore[arg-type]
             for total, share in zip(wanted[1:], shares, strict=True):
                 total[b, :, kv] += share
     for name, got, want in zip(("query", "key", "value"), found, wanted, strict=False):
         error = relative_error(got, want)
         _require(error <= tolerance.output, f"the gradient of {name} is off by {error:.2g}")
-    return Verified(mask, density, out, worst)
+    return Verified(stripes > 0, density, out, worst)
 
 
 @functools.partial(jax.jit, static_argnames=("implementation", "fused", "fixed"))
@@ -123,7 +124,7 @@ def _run(
     key: jax.Array,
     value: jax.Array,
     where: dict[str, Any],
-    thetas: jax.Array | None,
+    limits: dict[str, Any],
     slopes: tuple[jax.Array, jax.Array] | None,
     config: AnchorConfig,
     implementation: Implementation,
@@ -132,13 +133,13 @@ def _run(
 ) -> Any:
     common: dict[str, Any] = {"config": config, "implementation": implementation, **where}
     common |= fixed
-    stripes = select_stripes(query, key, head_thetas=thetas, **common)
-    common |= {"head_thetas": thetas} if fused else {"stripes": stripes}
+    stripes = select_stripes(query, key, **limits, **common)
+    common |= limits if fused else {"stripes": stripes}
     op = functools.partial(anchor_attention, return_residual=True, **common)
     if slopes is None:
-        return stripes.mask(), stripes.density, *op(query, key, value), ()
+        return stripes.weights(), stripes.density, *op(query, key, value), ()
     attended, pull_back = jax.vjp(op, query, key, value)
-    return stripes.mask(), stripes.density, *attended, pull_back(slopes)
+    return stripes.weights(), stripes.density, *attended, pull_back(slopes)
 
 
 def verify_samples(
@@ -154,32 +155,49 @@ def verify_samples(
         n, rows = int(random.integers(heads)), np.arange(group * size, length)[:size]
         keys, values = (np.asarray(x[0, :, n // (heads // key.shape[2])]) for x in (key, value))
         head = reference.Head(
-            np.asarray(query[0, rows, n]), keys, config.step, 1 / math.sqrt(head_dim), rows[0]
+            np.asarray(query[0, rows, n]), keys, config.step, 1 / math.sqrt(head_dim), int(rows[0])
         )
-        mask = np.asarray(bits.unpack(stripes._words[0, n, group], length))
-        check_stripes(head, config, tolerance, mask[None], f"head {n}, group {group}")
-        want, _ = head.attend(values, mask[None], config.summaries)
+        weights = np.asarray(weights_of(stripes._planes[0, n, group], length))
+        check_stripes(
+            head, of_head(config, n), tolerance, weights[None], f"head {n}, group {group}"
+        )
+        want, _ = head.attend(values, weights[None])
         errors.append(relative_error(np.asarray(out[0, rows, n]), want))
     _require(np.max(errors) <= tolerance.output, f"sampled rows are off by {np.max(errors):.2g}")
     return max(errors)
 
 
-def of_head(config: AnchorConfig, head_thetas: Any, head: int) -> AnchorConfig:
-    if head_thetas is None:
-        return with_defaults(config)
-    return dataclasses.replace(config, theta=float(head_thetas[head]), budget=None)
+class Limits(NamedTuple):
+    """One head's arguments to the reference's selection."""
+
+    rule: str
+    theta: float | None
+    budget: float | None
+    probes: int
+
+
+def of_head(
+    config: AnchorConfig, head: int, head_thetas: Any = None, head_budgets: Any = None
+) -> Limits:
+    config = with_defaults(config)
+    if head_budgets is not None:
+        return Limits(config.rule, None, float(head_budgets[head]), probes_of(by_budget(config)))
+    if head_thetas is not None:
+        config = dataclasses.replace(config, theta=float(head_thetas[head]), budget=None)
+    return Limits(config.rule, config.theta, config.budget, probes_of(config))
 
 
 def check_stripes(
-    head: reference.Head, config: AnchorConfig, tolerance: Tolerance, mask: np.ndarray, place: str
+    head: reference.Head, limits: Limits, tolerance: Tolerance, weights: np.ndarray, place: str
 ) -> None:
-    """The stripes must lie between those of estimates a little lower and a little higher."""
-    fewest, most = (
-        head.select(config.rule, config.theta, config.budget, probes_of(config), slack)
-        for slack in (-tolerance.nats, tolerance.nats)
-    )
-    missing, extra = (fewest & ~mask).sum(), (mask & ~most).sum()
+    """Each key must have been drawn at a chance between those of estimates a little off."""
+    lowest, highest = (head.chances(*limits, slack) for slack in (-tolerance.nats, tolerance.nats))
+    draws, is_kept = head.draws(), weights > 0
+    missing, extra = (~is_kept & (draws < lowest)).sum(), (is_kept & (draws >= highest)).sum()
     _require(not missing and not extra, f"{place}: {missing} stripes missing, {extra} extra")
+    chances, least = 1 / weights[is_kept], np.maximum(lowest, draws)[is_kept]
+    wrong = ((chances < least * (1 - 1e-6)) | (chances > highest[is_kept] * (1 + 1e-6))).sum()
+    _require(not wrong, f"{place}: {wrong} stripes have the wrong weight")
 
 
 def _require(holds: Any, message: str) -> None:

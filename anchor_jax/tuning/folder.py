@@ -103,6 +103,8 @@ def _check_owner(folder: Path, run: Mapping[str, Any]) -> None:
     record = Source.of(folder).json(_RUN)
     tuned.check_version(folder / _RUN, record.get("format"))
     theirs = record.get("run", {})
+    if isinstance(attention := theirs.get("attention"), str):  # Version 1 may name summaries.
+        theirs["attention"] = attention.replace(" --summaries", "")
     # The hash is optional in version 1.
     _check_same(folder, {"weights_hash": run.get("weights_hash")} | theirs, run)
 

@@ -32,19 +32,19 @@ def loss(tuned: Weights, frozen: Llama, batch: Batch) -> jax.Array:
 def holding_loss(
     tuned: Weights, held: jax.Array | None, frozen: Llama, batch: Batch
 ) -> tuple[jax.Array, jax.Array | None]:
-    """`loss` on the `held` stripes, or on its own if None; and the bits of those that it used."""
+    """`loss` on the `held` stripes, or on its own if None; and the planes of those that it used."""
     model = merge(tuned, frozen)
     if (setting := _sparsity(model, batch)) is None:
         return loss(tuned, frozen, batch), None
 
     def attend(query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask, given: Any) -> Any:
-        (words, limit), implementation = given, model.implementation
+        (planes, limit), implementation = given, model.implementation
         shared: Any = {"key_value_seq_lengths": mask.stop, "implementation": implementation}
         shared["local_window_size"] = mask.sliding_window
         stripes = select(query, key, mask, config_of(setting), limit, None, implementation)
-        if words is not None:  # Then the selection is dead code, and is not compiled.
-            stripes = dataclasses.replace(stripes, _words=words)
-        return anchor_attention(query, key, value, stripes=stripes, **shared), stripes._words
+        if planes is not None:  # Then the selection is dead code, and is not compiled.
+            stripes = dataclasses.replace(stripes, _planes=planes)
+        return anchor_attention(query, key, value, stripes=stripes, **shared), stripes._planes
 
     strategy = Strategy(attend, (held, limits_of(model)))
     hidden, _, used = forward(model, batch.tokens, batch.counts, strategy=strategy)

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
 from anchor_jax.backends import Implementation
 from anchor_jax.core.cache import KVCache
-from anchor_jax.core.config import AnchorConfig
 from anchor_jax.models import parallel
 from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.decoder.experts import Experts
@@ -30,6 +30,7 @@ from anchor_jax.models.families.family import LayerSpec
 from anchor_jax.models.weights.checkpoint import Weights
 from anchor_jax.nn import AnchorAttention
 from anchor_jax.nn.module import frozen
+from anchor_jax.selection.config import AnchorConfig
 
 
 class Layers(nnx.Module):
@@ -72,6 +73,19 @@ class Layers(nnx.Module):
         )
         self.self_attn._axis = parallel.sequence_axis(mesh)
         self.mlp: Any = (Experts if spec.has_experts else MLP)(linear, config)
+
+    def multiplying_in(self, dtype: DTypeLike) -> "Layers":
+        """One layer, whose attention and plain matrices round their operands to `dtype`."""
+
+        def rounded(part: Any) -> Any:
+            return part.multiplying_in(dtype) if isinstance(part, Linear) else part
+
+        def is_whole(part: Any) -> bool:
+            return isinstance(part, Linear | Experts)
+
+        layer = jax.tree.map(rounded, self, is_leaf=is_whole)
+        layer.self_attn._product_dtype = jnp.dtype(dtype)
+        return layer
 
     def __call__(
         self, x: jax.Array, *, cache: KVCache | None = None, **where: Any

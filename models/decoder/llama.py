@@ -18,7 +18,6 @@ from jax.typing import DTypeLike
 from anchor_jax import backends
 from anchor_jax.backends import Implementation
 from anchor_jax.core.cache import KVCache
-from anchor_jax.core.config import AnchorConfig
 from anchor_jax.models import calibration, tokenizer
 from anchor_jax.models.calibration import Calibration, Setting, config_of
 from anchor_jax.models.config import LlamaConfig, token_ids
@@ -34,7 +33,8 @@ from anchor_jax.models.runtime.prompts import Tokens
 from anchor_jax.models.weights import adapter, checkpoint, saving, tuned
 from anchor_jax.models.weights.quantized import Quantized, check_bits
 from anchor_jax.op.checks import DTYPES
-from anchor_jax.system import tensors
+from anchor_jax.selection.config import AnchorConfig
+from anchor_jax.system import hardware, tensors
 
 
 class Llama(nnx.Module):
@@ -89,6 +89,7 @@ class Llama(nnx.Module):
             implementation,
             mesh,
         )
+        self._rounds_products = False
         self.norm = RMSNorm(weights, "norm", config)
         head = weights.get("lm_head.weight")
         self.lm_head = nnx.data(None if head is None else nnx.Param(head))
@@ -110,7 +111,8 @@ class Llama(nnx.Module):
 
         Args:
             name_or_folder: A folder with `config.json`, or a name on the hub.
-            dtype: Of weights and activations. None is float32 on a CPU and bfloat16 elsewhere.
+            dtype: Of weights and activations. None is bfloat16 on a GPU and float32 on a CPU,
+                where it also lets a prefill multiply in bfloat16: see `product_dtype`.
             attention: How prefill selects stripes: a config or a `Calibration`. None is dense.
             implementation: As in `anchor_attention`.
             config_overrides: Replaces entries of `config.json`, such as
@@ -121,7 +123,7 @@ class Llama(nnx.Module):
             revision: A branch, tag or commit on the hub.
         """
         source = Source.of(name_or_folder, revision)
-        dtype = checked_dtype(dtype)
+        may_round, dtype = dtype is None, checked_dtype(dtype)
         config = read_config(source, config_overrides)
         _check_attention(attention, implementation, dtype, config)
         stored = tuned.stored_bits(source)
@@ -134,7 +136,10 @@ class Llama(nnx.Module):
             weights = checkpoint.load(source, config, dtype, mesh, bits)
         else:
             weights = tuned.load(source, config, dtype, mesh, stored)
-        return cls(config, weights, attention, implementation, mesh)
+        model = cls(config, weights, attention, implementation, mesh)
+        is_plain_float32 = dtype == jnp.float32 and model.bits is None
+        model._rounds_products = may_round and is_plain_float32 and hardware.is_faster_in_bfloat16()
+        return model
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Writes a checkpoint that transformers loads, in `dtype`, into a folder that has none.
@@ -182,6 +187,16 @@ class Llama(nnx.Module):
     def dtype(self) -> np.dtype:
         """Of the activations and the cache. It is the embedding's, so it follows a cast."""
         return jnp.dtype(self.embed_tokens.get_value().dtype)
+
+    @property
+    def product_dtype(self) -> np.dtype:
+        """What a prefill of over 128 tokens rounds the operands of its layers' matmuls to.
+
+        It is `dtype`, but for a model that was loaded with neither a dtype nor `bits` on a CPU that
+        multiplies bfloat16 natively. Its sums, its residual stream and its cache stay in float32.
+        """
+        is_rounded = self._rounds_products and self.dtype == jnp.float32
+        return jnp.dtype(jnp.bfloat16) if is_rounded else self.dtype
 
     @property
     def bits(self) -> int | None:

@@ -1,5 +1,6 @@
 """The parts of a decoder layer. Their weights are shaped as in the checkpoint."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 
 from anchor_jax.core.online_softmax import precision_for
 from anchor_jax.models import parallel
@@ -59,6 +61,7 @@ class Linear(nnx.Module):
 
         self.name, self.split, self.axis = name, tensor.split, axis
         self.of_experts = bool(tensor.experts)
+        self.rounds_inputs = False  # To the dtype of the weight.
         weight = weights[f"{name}.weight"]
         self.weight = nnx.data(weight if isinstance(weight, Quantized) else nnx.Param(weight))
         self.bias, self.lora_a, self.lora_b = map(optional, ("bias", "lora_a", "lora_b"))
@@ -78,10 +81,19 @@ class Linear(nnx.Module):
         """They join the sum before it is rounded to 16 bits, or they would be lost."""
         return quantized.has_offset(self.weight) or self.lora_a is not None
 
+    def multiplying_in(self, dtype: DTypeLike) -> "Linear":
+        """Rounds its weight now, and its inputs when it is called. Its sums keep their dtype."""
+        if self.has_small_terms or isinstance(self.weight, Quantized):
+            return self
+        narrow = copy.copy(self)
+        narrow.weight, narrow.rounds_inputs = nnx.Param(self.weight[...].astype(dtype)), True
+        return narrow
+
     def __call__(self, x: jax.Array) -> jax.Array:
         weight = self.weight
         terms = quantized.terms(weight) if isinstance(weight, Quantized) else [weight[...]]
-        terms = [term.astype(x.dtype) for term in terms]
+        operand_dtype = terms[0].dtype if self.rounds_inputs else x.dtype
+        terms = [term.astype(operand_dtype) for term in terms]
         sum_over = self.axis if self.split == "inputs" and not self.of_experts else None
 
         def summed(x: jax.Array) -> jax.Array:
@@ -92,7 +104,10 @@ class Linear(nnx.Module):
                 parts.append(project(low, self.lora_b[...]))
             return sum(parts[1:], parts[0]).astype(x.dtype)
 
-        y = by_rows(summed, x) if self.has_small_terms else project(x, terms[0])
+        if self.has_small_terms:
+            y = by_rows(summed, x)
+        else:
+            y = project(x.astype(operand_dtype), terms[0], x.dtype)
         y = y if sum_over is None else jax.lax.psum(y, sum_over)
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 

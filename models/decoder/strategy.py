@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from anchor_jax.backends import Implementation
-from anchor_jax.core.config import AnchorConfig, limit_of, with_defaults
 from anchor_jax.core.mask import Mask
 from anchor_jax.models import parallel
 from anchor_jax.models.calibration import Calibration, Setting, config_of
 from anchor_jax.op.attention import attend
 from anchor_jax.op.dense import dense_attention
 from anchor_jax.pallas_kernels.blocks import BLOCK
+from anchor_jax.selection.config import AnchorConfig, limit_of, with_defaults
 
 if TYPE_CHECKING:
     from anchor_jax.models.decoder.llama import Llama
@@ -80,4 +80,4 @@ def _sparse(
             parallel.rows_of(query, rows, mask.axis), key, value, last, implementation
         )
         out = out.at[parallel.own_rows(rows, query.shape[1], mask.axis)].set(exact, mode="drop")
-    return out, mask.density(config.step, kept, config.summaries, dense_from)
+    return out, mask.density(config.step, kept, dense_from)

@@ -7,9 +7,13 @@ from typing import Any
 import jax
 from jax._src.core import trace_state_clean
 
+from anchor_jax.system import hardware
+
 # On a CPU, XLA gives float32 matmuls to YNNPACK. Its older kernels are a third faster on a prompt's
 # tall ones, so leave YNNPACK the reductions alone.
 _CPU_FLOAT32 = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
+# Its bfloat16 ones are twice as fast as either. A CPU that has them runs 512-bit vectors well.
+_CPU_BFLOAT16 = {"xla_cpu_prefer_vector_width": 512}
 
 
 class ModelJit:
@@ -17,7 +21,8 @@ class ModelJit:
 
     def __init__(self, function: Callable[..., Any], **keywords: Any) -> None:
         self._plain = jax.jit(function, **keywords)
-        self._on_cpu = jax.jit(function, compiler_options=_CPU_FLOAT32, **keywords)
+        self._in_float32 = jax.jit(function, compiler_options=_CPU_FLOAT32, **keywords)
+        self._in_bfloat16 = jax.jit(function, compiler_options=_CPU_BFLOAT16, **keywords)
         functools.update_wrapper(self, function)
 
     def __call__(self, *arguments: Any) -> Any:
@@ -30,5 +35,8 @@ class ModelJit:
         weight = model.embed_tokens.get_value()
         if not trace_state_clean():
             return self._plain
-        is_on_cpu = isinstance(weight, jax.Array) and next(iter(weight.devices())).platform == "cpu"
-        return self._on_cpu if is_on_cpu and model.dtype == "float32" else self._plain
+        if not (isinstance(weight, jax.Array) and next(iter(weight.devices())).platform == "cpu"):
+            return self._plain
+        if model.product_dtype == "float32":
+            return self._in_float32
+        return self._in_bfloat16 if hardware.is_faster_in_bfloat16() else self._plain

@@ -49,7 +49,8 @@ def prefill_step(
     """
     strategy = None if ends is None else sparse(model, ends)
     options: Any = {"mode": mode, "strategy": strategy, "totals": totals}
-    hidden, longer, _ = forward(model, tokens, counts, cache, **options, last_only=targets is None)
+    options |= dict.fromkeys(("last_only", "is_prefill"), targets is None)
+    hidden, longer, _ = forward(model, tokens, counts, cache, **options)
     assert longer is not None
     if targets is not None:
 

@@ -5,8 +5,6 @@ from anchor_jax.pallas_kernels.ampere.options import Options
 from anchor_jax.pallas_kernels.mosaic.anchor import score_anchors
 from anchor_jax.pallas_kernels.mosaic.expand import expand_lists
 from anchor_jax.pallas_kernels.mosaic.select import select_keys
-from anchor_jax.pallas_kernels.mosaic.summarise import summarise_keys
-from anchor_jax.pallas_kernels.mosaic.weigh import weigh_keys
 
 __all__ = [
     "Options",
@@ -14,6 +12,4 @@ __all__ = [
     "expand_lists",
     "score_anchors",
     "select_keys",
-    "summarise_keys",
-    "weigh_keys",
 ]

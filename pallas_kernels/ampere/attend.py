@@ -4,11 +4,10 @@ Tiles of keys and of values are gathered in turn, `2 * stages - 1` ahead of the 
 running. Each wait ends in a barrier, after which the slot of the tile before is free.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from anchor_jax.pallas_kernels.ampere.options import Options
 from anchor_jax.pallas_kernels.blocks import Operands, Ref, rem
@@ -27,27 +26,37 @@ def attend_lists(
     )
     scaling = softmax.Scale(scale, cap)
 
-    def body(find_work: lists.Finder, queries: Ref, keys: Ref, values: Ref) -> None:
+    def body(find_work: lists.Finder, queries: Ref, keys: Ref, values: Ref, biases: Ref) -> None:
         work = find_work()
 
-        def bring(source: Ref, slots: Ref, ids: jax.Array, tile: jax.Array) -> None:
-            slot = slots.at[rem(tile, stages)]
-            pl.when(tile < work.tiles)(lambda: work.gather(source, ids, tile, slot))
+        def bring_keys(ids: jax.Array, tile: jax.Array) -> None:
+            slots = (x.at[rem(tile, stages)] for x in (keys, biases))
+            pl.when(tile < work.tiles)(lambda: work.gather_keys(ids, tile, *slots))
             work.moves.commit_gathers()
 
-        bring_keys = functools.partial(bring, work.refs.key, keys)
-        bring_values = functools.partial(bring, work.refs.value, values)
+        def bring_values(ids: jax.Array, tile: jax.Array) -> None:
+            slot = values.at[rem(tile, stages)]
+            pl.when(tile < work.tiles)(lambda: work.gather(work.refs.value, ids, tile, slot))
+            work.moves.commit_gathers()
+
+        def scores_of(slot: jax.Array) -> jax.Array:
+            if work.refs.biases is not None and cap is None:
+                start = lists.biases_in(biases.at[slot], rows)
+                return options.multiply_add(start, queries, keys.at[slot], transposed=True)
+            scores = scaling.squashed(options.scores((queries, keys.at[slot])))
+            if work.refs.biases is None:
+                return scores
+            return scores + lists.biases_in(biases.at[slot], rows)
 
         def one_tile(tile: jax.Array, state: _State, masked: bool) -> _State:
             ids, result, top, total = state
             work.moves.wait_gathers(but=2 * stages - 2)
             bring_values(ids, tile + stages - 1)
             ids = work.load_ids(tile + stages)  # The matmul hides the load's latency.
-            scores = options.scores((queries, keys.at[rem(tile, stages)]))
+            scores = scores_of(rem(tile, stages))
 
             work.moves.wait_gathers(but=2 * stages - 2)
             bring_keys(ids, tile + stages)
-            scores = scaling.squashed(scores)
             if masked:
                 scores = work.masked(scores, 0, tile)
             weights, decay, top, total = softmax.update(scores, top, total, scaling.factor)
@@ -74,5 +83,10 @@ def attend_lists(
             find_work().finish(0, queries, *state[1:])
 
     slots = swizzled((stages, key_tile, head_dim), dtype)
-    scratch = (swizzled((rows, head_dim), dtype), slots, slots)
+    scratch = (
+        swizzled((rows, head_dim), dtype),
+        slots,
+        slots,
+        plgpu.SMEM((stages, key_tile), jnp.float32),
+    )
     return lists.launch(body, operands, step, tiling, options, scratch_types=scratch)

@@ -7,8 +7,6 @@ from anchor_jax.pallas_kernels.hopper.query_gradients import query_gradients
 from anchor_jax.pallas_kernels.mosaic.anchor import score_anchors
 from anchor_jax.pallas_kernels.mosaic.expand import expand_lists
 from anchor_jax.pallas_kernels.mosaic.select import select_keys
-from anchor_jax.pallas_kernels.mosaic.summarise import summarise_keys
-from anchor_jax.pallas_kernels.mosaic.weigh import weigh_keys
 
 __all__ = [
     "Options",
@@ -18,6 +16,4 @@ __all__ = [
     "query_gradients",
     "score_anchors",
     "select_keys",
-    "summarise_keys",
-    "weigh_keys",
 ]

@@ -48,24 +48,41 @@ def attend_lists(
     producer_registers, consumer_registers = _REGISTERS[rows // (_CONSUMERS * WGMMA_ROWS)]
 
     def body(
-        find_work: lists.Finder, queries: Ref, keys: Ref, values: Ref, turns: Ref, *barriers: Ref
+        find_work: lists.Finder,
+        queries: Ref,
+        keys: Ref,
+        values: Ref,
+        biases: Ref,
+        turns: Ref,
+        *barriers: Ref,
     ) -> None:
         me = lax.axis_index("warpgroup")
-        ring = Ring(stages, options.interpret, *barriers)
+        # An array of their own would take a whole KiB of shared memory, and there is none left.
+        full = barriers[0] if options.interpret else biases.at[stages]
+        ring = Ring(stages, options.interpret, full, barriers[-1])
         ring.open()
 
         @pl.when(me == _CONSUMERS)
         def _producer() -> None:
             plgpu.set_max_registers(producer_registers, action="decrease")
             work = find_work()
-            pl.when(work.block.is_live)(lambda: _produce(work, ring, queries, keys, values))
+            pl.when(work.block.is_live)(lambda: _produce(work, ring, queries, keys, values, biases))
 
         @pl.when(me < _CONSUMERS)
         def _consumer() -> None:
             plgpu.set_max_registers(consumer_registers, action="increase")
             work = find_work()
             consumer = _Consumer(
-                work, options, ring, queries, keys, values, turns, me, softmax.Scale(scale, cap)
+                work,
+                options,
+                ring,
+                queries,
+                keys,
+                values,
+                biases,
+                turns,
+                me,
+                softmax.Scale(scale, cap),
             )
 
             @pl.when(~work.block.is_live)
@@ -90,6 +107,7 @@ def attend_lists(
             swizzled((rows // WGMMA_ROWS, WGMMA_ROWS, head_dim), dtype),
             slots,
             slots,
+            plgpu.SMEM((stages + 1, key_tile), jnp.float32),
             plgpu.Barrier(num_barriers=_CONSUMERS),
             *Ring.scratch(stages, options.interpret, _CONSUMERS),
         ),
@@ -104,7 +122,9 @@ def _place(queries: Ref, consumer: jax.Array, strip: int) -> tuple[jax.Array, Re
     return number * WGMMA_ROWS, queries.at[number]
 
 
-def _produce(work: lists.Work, ring: Ring, queries: Ref, keys: Ref, values: Ref) -> None:
+def _produce(
+    work: lists.Work, ring: Ring, queries: Ref, keys: Ref, values: Ref, biases: Ref
+) -> None:
     """Step i brings K[i] and V[i - 1], and loads the ids of step i + 1. Step 0 brings Q, not V."""
 
     def bring_values(ids: jax.Array, step: jax.Array) -> None:
@@ -112,7 +132,7 @@ def _produce(work: lists.Work, ring: Ring, queries: Ref, keys: Ref, values: Ref)
         work.gather(work.refs.value, ids, step - 1, values.at[ring.slot(step)])
 
     def bring_keys(ids: jax.Array, step: jax.Array) -> None:
-        work.gather(work.refs.key, ids, step, keys.at[ring.slot(step)])
+        work.gather_keys(ids, step, keys.at[ring.slot(step)], biases.at[ring.slot(step)])
         ring.publish(step)
 
     def one_step(step: jax.Array, ids: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
@@ -140,6 +160,7 @@ class _Consumer:
     queries: Ref
     keys: Ref
     values: Ref
+    biases: Ref
     turns: Ref
     me: jax.Array
     scale: softmax.Scale
@@ -167,11 +188,16 @@ class _Consumer:
         """The first strip's first turn, before which there is none."""
         row, queries = _place(self.queries, self.me, 0)
         empty = _Strip(filled(queries.shape, 0, jnp.float32), *softmax.start(WGMMA_ROWS))
-        scores = self.options.scores((queries, self.keys.at[0]))
-        scores = self.work.masked(self.scale.squashed(scores), row, jnp.int32(0))
+        scores = self.scale.squashed(self.options.scores((queries, self.keys.at[0])))
+        if self.work.refs.biases is not None:
+            scores += self._biases(jnp.int32(0))
+        scores = self.work.masked(scores, row, jnp.int32(0))
         weights, _, *sums = softmax.update(scores, empty.top, empty.total, self.scale.factor)
         strips = [_Strip(empty.result, *sums)] + [empty] * (self.strips - 1)
         return _State(strips, weights.astype(queries.dtype))
+
+    def _biases(self, tile: jax.Array) -> jax.Array:
+        return lists.biases_in(self.biases.at[self.ring.slot(tile)], WGMMA_ROWS)
 
     def _tile(self, tile: jax.Array, state: _State, masked: bool, first_strip: int = 0) -> _State:
         for strip in range(first_strip, self.strips):
@@ -185,15 +211,21 @@ class _Consumer:
         row, queries = _place(self.queries, me, strip)
         mine, before = state.strips[strip], state.strips[strip - 1]
         values = self.values.at[ring.slot(tile + (strip > 0))]
+        has_biases = self.work.refs.biases is not None
+        starts_from_biases = has_biases and self.scale.cap is None and not ring.interpret
 
         def overlapped(scores_acc: Ref, result_acc: Ref) -> tuple[jax.Array, ...]:
             # The interpreter cannot store to an accumulator, so there the result is added after.
             if not ring.interpret:
                 result_acc[...] = before.result
+            if starts_from_biases:
+                scores_acc[...] = self._biases(tile)
             plgpu.wgmma(scores_acc, queries, self.keys.at[ring.slot(tile)].transpose((1, 0)))
             plgpu.wgmma(result_acc, state.weights, values)
             plgpu.barrier_arrive(self.turns.at[1 - me])
             scores = self.scale.squashed(plgpu.wgmma_accumulator_load(scores_acc, wait_n=1))
+            if has_biases and not starts_from_biases:
+                scores += self._biases(tile)
             if masked:
                 scores = self.work.masked(scores, row, tile)
             weights, *sums = softmax.update(scores, mine.top, mine.total, self.scale.factor)

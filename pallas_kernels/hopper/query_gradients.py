@@ -10,7 +10,14 @@ from jax.experimental import pallas as pl
 
 from anchor_jax.pallas_kernels.blocks import BLOCK, LOG2_E, Operands, Ref, Residuals, rem
 from anchor_jax.pallas_kernels.hopper.options import Options
-from anchor_jax.pallas_kernels.mosaic.layouts import PER_ROW, along_rows, filled, swizzled
+from anchor_jax.pallas_kernels.mosaic.layouts import (
+    PER_COLUMN,
+    PER_ROW,
+    along_columns,
+    along_rows,
+    filled,
+    swizzled,
+)
 from anchor_jax.pallas_kernels.mosaic.lists import Work
 from anchor_jax.pallas_kernels.mosaic.options import Tiling
 from anchor_jax.pallas_kernels.mosaic.softmax import Scale
@@ -59,11 +66,13 @@ def query_gradients(
                 moves.wait_gathers(fence=True)
                 pl.when(tile + 1 < work.tiles)(lambda: fetch(ids, tile + 1))
                 following = work.load_ids(tile + 2)
+                biases = None if refs.biases is None else work.load_biases(tile, PER_COLUMN)
 
                 # A wgmma's descriptors are cheap to make, and would take registers if kept.
                 queries, d_outs = (resident.at[moves.afresh(jnp.int32(i))] for i in range(2))
                 squashed = scaling.squashed(options.scores((queries, keys)))
-                scores = work.masked(squashed, 0, tile) if masked else squashed
+                scores = squashed if biases is None else squashed + along_columns(biases)
+                scores = work.masked(scores, 0, tile) if masked else scores
                 weights = jnp.exp2(scores * scaling.factor - along_rows(lse, key_tile))
                 weights = scaling.slopes(weights, squashed)
                 d_weights = options.scores((d_outs, values)) - along_rows(delta, key_tile)

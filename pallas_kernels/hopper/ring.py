@@ -9,7 +9,6 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -33,12 +32,9 @@ class Ring:
 
     @staticmethod
     def scratch(stages: int, interpret: bool, consumers: int) -> tuple[Any, ...]:
-        return (
-            plgpu.Barrier(num_barriers=stages)
-            if interpret
-            else plgpu.SMEM((2 * stages,), jnp.int32),
-            plgpu.Barrier(num_arrivals=consumers, num_barriers=stages),
-        )
+        """Outside the interpreter only `free`: `full` is any 8 bytes a stage of shared memory."""
+        free = plgpu.Barrier(num_arrivals=consumers, num_barriers=stages)
+        return (plgpu.Barrier(num_barriers=stages), free) if interpret else (free,)
 
     def slot(self, step: jax.Array) -> jax.Array:
         return rem(step, self.stages)

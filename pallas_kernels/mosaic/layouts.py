@@ -56,5 +56,5 @@ def along_rows(per_row: jax.Array, columns: int) -> jax.Array:
     return lax.broadcast_in_dim(per_row, (per_row.shape[0], columns), (0,))
 
 
-def along_columns(per_column: jax.Array) -> jax.Array:
-    return lax.broadcast_in_dim(per_column, (WGMMA_ROWS, per_column.shape[0]), (1,))
+def along_columns(per_column: jax.Array, rows: int = WGMMA_ROWS) -> jax.Array:
+    return lax.broadcast_in_dim(per_column, (rows, per_column.shape[0]), (1,))

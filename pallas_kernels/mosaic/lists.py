@@ -4,6 +4,10 @@ A group's list holds all that the group can see, in order: sink, stripes, window
 plain causal attention over the list, in which the row at position p is entry `p - dropped`. A
 thread block takes `Tiling.rows` rows of one head. With segments or a sliding window, each row also
 has a first entry, and a thread block starts at the tile that holds its first row's.
+
+A sampled stripe has a *bias*, the log of its weight. The biases travel with the keys, and are what
+the sums of `Q @ K` start from, so they cost no instruction for each score. A soft cap must come
+first, so under one they are added afterwards.
 """
 
 import functools
@@ -22,8 +26,10 @@ from anchor_jax.pallas_kernels.mosaic import softmax
 from anchor_jax.pallas_kernels.mosaic.compat import store_uncoalesced
 from anchor_jax.pallas_kernels.mosaic.layouts import (
     MATRIX,
+    PER_COLUMN,
     PER_ROW,
     ROW_IDS,
+    along_columns,
     along_rows,
     filled,
     iota,
@@ -113,6 +119,20 @@ class Work:
     def gather(self, source: Ref, ids: jax.Array, tile: jax.Array, slot: Ref) -> None:
         self.moves.gather_rows(source, self.batch, self.kv_head, self.in_bounds(ids, tile), slot)
 
+    def gather_keys(self, ids: jax.Array, tile: jax.Array, slot: Ref, bias_slot: Ref) -> None:
+        """With their biases. Outside the list those hold anything, but the scores are masked."""
+        self.gather(self.refs.key, ids, tile, slot)
+        if self.refs.biases is not None:
+            first = tile * self.key_tile + self._skipped
+            self.moves.copy_run(self.refs.biases, self._list, first, bias_slot)
+
+    def load_biases(self, tile: jax.Array, layout: Any) -> jax.Array:
+        """Straight to registers, with zeros past the list's end."""
+        mine = self.refs.biases.at[
+            self._list, pl.ds(tile * self.key_tile + self._skipped, self.key_tile)
+        ]
+        return self.in_bounds(plgpu.load(mine, layout=layout, optimized=False), tile, layout)
+
     def gather_queries(self, row: jax.Array | int, slot: Ref, source: Ref = None) -> None:
         """Or the same rows of another `source`."""
         source = self.refs.query if source is None else source
@@ -140,6 +160,11 @@ class Work:
     def _store(self, row: jax.Array | int, slot: Ref, result: jax.Array, lse: jax.Array) -> None:
         self.store_rows(row, slot, result)
         store_uncoalesced(self._lse.at[self._list, pl.ds(self._row + row, len(lse))], lse)
+
+
+def biases_in(slot: Ref, rows: int) -> jax.Array:
+    """[rows, keys]."""
+    return along_columns(plgpu.load(slot, layout=PER_COLUMN, optimized=False), rows)
 
 
 # Finding the work takes a few loads. Kernels do it again for each stage, since what they kept of it

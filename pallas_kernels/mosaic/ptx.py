@@ -15,12 +15,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, vector
 
-from anchor_jax.pallas_kernels.blocks import WORD, Ref
+from anchor_jax.pallas_kernels.blocks import Ref
 from anchor_jax.pallas_kernels.mosaic import compat
 from anchor_jax.pallas_kernels.mosaic.addresses import (
     Tile,
     advance,
-    bits_of,
     like,
     start_of,
     thread_bits,
@@ -102,44 +101,41 @@ def scatter_rows(tile: Ref, dst: Ref, batch: jax.Array, head: jax.Array, first: 
     scatter(dst, batch, head, first + iota(tile.shape[0], ROW_IDS), tile)
 
 
-def store_set_bits(
-    dst: Ref, row: jax.Array, words: jax.Array, starts: jax.Array, keys: jax.Array
+def copy_run(src: Ref, row: jax.Array, first: jax.Array, dst: Ref) -> None:
+    """Starts `dst[:] = src[row, first : first + len(dst)]`, in 32 bits. It lands as gathers do."""
+    row_bytes, threads = 4 * src.shape[1], dst.shape[0] // 4
+
+    @plgpu.inline_mgpu(arg_types=(compat.READ_ONLY, SCALAR, SCALAR, plgpu.RefType()))
+    def copy(_: Any, src: Any, row: Any, first: Any, dst: Any) -> None:
+        thread = thread_bits(0, 7)
+        glob = advance(start_of(src, 64), row.registers.item(), row_bytes)
+        utils.inline_ptx(
+            "cp.async.cg.shared.global [$0], [$1], 16;",
+            advance(start_of(dst, 32), thread, 16),
+            advance(advance(glob, first.registers.item(), 4), thread, 16),
+            predicate=arith.cmpi(arith.CmpIPredicate.ult, thread, like(thread, threads)),
+        )
+
+    copy(src, row, first, dst)
+
+
+def store_where(
+    dst: Ref, row: jax.Array, places: jax.Array, values: jax.Array, wanted: jax.Array
 ) -> None:
-    """For each word i, writes `keys[i] + b` for its set bits b, from `dst[row, starts[i]]` on."""
+    """`dst[row, places[i]] = values[i]`, in 32 bits, for each thread i whose `wanted` is not 0."""
+    row_bytes = 4 * dst.shape[1]
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), SCALAR, PER_THREAD, PER_THREAD, PER_THREAD))
     def store(_: Any, dst: Any, row: Any, *per_thread: Any) -> None:
-        word, at, key = (vector.extract(x.registers.item(), [], [0]) for x in per_thread)
-        row_bytes = 4 * ir.MemRefType(dst.type).shape[1]
-        base = advance(start_of(dst, 64), row.registers.item(), row_bytes)
-        for bit in range(WORD):
-            one = bits_of(word, bit, 1)
-            utils.inline_ptx(
-                "st.global.b32 [$0], $1;",
-                advance(base, at, 4),
-                arith.addi(key, like(key, bit)),
-                predicate=arith.cmpi(arith.CmpIPredicate.ne, one, like(one, 0)),
-            )
-            at = arith.addi(at, one)
+        place, value, wanted = (vector.extract(x.registers.item(), [], [0]) for x in per_thread)
+        utils.inline_ptx(
+            "st.global.b32 [$0], $1;",
+            advance(advance(start_of(dst, 64), row.registers.item(), row_bytes), place, 4),
+            value,
+            predicate=arith.cmpi(arith.CmpIPredicate.ne, wanted, like(wanted, 0)),
+        )
 
-    store(dst, row, words, starts, keys)
-
-
-def add_counts(table: Ref, slots: jax.Array, stride: int, counts: list[jax.Array]) -> None:
-    """In shared memory, `table[slots[i] + j * stride] += counts[j][i]` if `slots[i] >= 0`."""
-
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[MATRIX] * (1 + len(counts))))
-    def add(_: Any, table: Any, *arrays: Any) -> None:
-        for registers in zip(*(x.registers.flat for x in arrays), strict=True):
-            for element in range(2):
-                slot, *values = (vector.extract(x, [], [element]) for x in registers)
-                at = advance(start_of(table, 32), slot, 4)
-                is_counted = arith.cmpi(arith.CmpIPredicate.sge, slot, like(slot, 0))
-                for j, value in enumerate(values):
-                    ptx = f"red.shared.add.u32 [$0+{4 * j * stride}], $1;"
-                    utils.inline_ptx(ptx, at, value, predicate=is_counted)
-
-    add(table, slots, *counts)
+    store(dst, row, places, values, wanted)
 
 
 def max_of_neighbours(x: jax.Array, count: int) -> jax.Array:

@@ -1,13 +1,14 @@
-"""Selection by a theta: estimate, threshold and union in one pass, one bit a key out."""
+"""The selection kernel: estimates, probes, union and draw in one pass, and each key's code out."""
+
+import dataclasses
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 
+from anchor_jax.pallas_kernels import sampling
 from anchor_jax.pallas_kernels.blocks import WORD
 from anchor_jax.pallas_kernels.mosaic.options import Options
-from anchor_jax.pallas_kernels.mosaic.sweep import Pass, Sweep
+from anchor_jax.pallas_kernels.mosaic.sweep import Sweep
 
 
 def select_keys(
@@ -18,21 +19,36 @@ def select_keys(
     stops: jax.Array,
     lows: jax.Array | None = None,
     offsets: jax.Array | None = None,
+    seeds: jax.Array | None = None,
     *,
     cap: float | None = None,
     options: Options,
 ) -> jax.Array:
-    """Keeps a key unless its estimate is below the threshold in every block. See `Sweep`.
+    """See `Sweep` for the arguments.
 
-    Returns uint32 [B, K, lists, ceil(S / 32)]. Bits outside a list's candidates hold anything.
+    Returns uint32 [B, K, lists, planes, ceil(S / 32)]. Outside a list's candidates it is anything.
     """
-    sweep = Sweep(key, origin, weights, thresholds, stops, lows, offsets, cap, options, passes=8)
+    return _planes(
+        Sweep(key, origin, weights, thresholds, stops, lows, offsets, seeds, cap, options)
+    )
 
-    def add_bit(at: Pass, byte: jax.Array) -> jax.Array:
-        # "Below", rather than "not above", so that a NaN keeps its key.
-        return jnp.where(sweep.union(at.margins) < 0, byte, byte | (1 << at.number))
 
-    (packed,) = sweep.run("anchor_select", lambda _, rounds: rounds(add_bit), jnp.int8)
-    words = pl.cdiv(key.shape[1], WORD)
-    packed = packed[:, :, : 4 * words].swapaxes(2, 3)
-    return lax.bitcast_convert_type(packed.reshape(*packed.shape[:3], words, 4), jnp.uint32)
+def _planes(sweep: Sweep) -> jax.Array:
+    """Probes that shared memory has no room for take a further sweep."""
+    terms = sweep.most_terms
+    if sweep.weights.shape[2] > terms:
+        tests = terms - sweep.powers + 1
+        first = _with_tests(sweep, slice(terms), slice(tests))
+        rest = _with_tests(sweep, slice(terms, None), slice(tests, None))
+        return sampling.likelier(_planes(first), _planes(rest))
+    octets = sweep.run()[:, :, : 4 * pl.cdiv(sweep.key.shape[1], WORD)].swapaxes(2, 3)
+    return sampling.planes_of(octets, 1 if sweep.seeds is None else sampling.PLANES)
+
+
+def _with_tests(sweep: Sweep, terms: slice, tests: slice) -> Sweep:
+    return dataclasses.replace(
+        sweep,
+        weights=sweep.weights[:, :, terms],
+        thresholds=sweep.thresholds[:, :, tests],
+        offsets=None if sweep.offsets is None else sweep.offsets[:, :, tests],
+    )

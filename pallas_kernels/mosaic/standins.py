@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from anchor_jax.pallas_kernels.blocks import WORD, Ref
+from anchor_jax.pallas_kernels.blocks import Ref
 
 
 def gather_rows(src: Ref, batch: jax.Array, head: jax.Array, ids: jax.Array, tile: Ref) -> None:
@@ -46,18 +46,14 @@ def scatter_rows(tile: Ref, dst: Ref, batch: jax.Array, head: jax.Array, first: 
             )
 
 
-def store_set_bits(
-    dst: Ref, row: jax.Array, words: jax.Array, starts: jax.Array, keys: jax.Array
+def copy_run(src: Ref, row: jax.Array, first: jax.Array, dst: Ref) -> None:
+    dst[...] = src[row, pl.ds(first, dst.shape[0])]
+
+
+def store_where(
+    dst: Ref, row: jax.Array, places: jax.Array, values: jax.Array, wanted: jax.Array
 ) -> None:
-    bit = jnp.arange(WORD)
-    is_set = (words[:, None] >> bit) & 1
-    at = jnp.where(is_set, starts[:, None] + jnp.cumsum(is_set, axis=1) - 1, dst.shape[1])
-    dst[row] = dst[row].at[at].set(keys[:, None] + bit, mode="drop")
-
-
-def add_counts(table: Ref, slots: jax.Array, stride: int, counts: list[jax.Array]) -> None:
-    at = [jnp.where(slots < 0, table.shape[0], slots + j * stride) for j in range(len(counts))]
-    table[...] = table[...].at[jnp.stack(at)].add(jnp.stack(counts), mode="drop")
+    dst[row] = dst[row].at[jnp.where(wanted != 0, places, dst.shape[1])].set(values, mode="drop")
 
 
 def max_of_neighbours(x: jax.Array, count: int) -> jax.Array:

@@ -12,8 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from anchor_jax import AnchorConfig, anchor_attention, backends, select_stripes
-from anchor_jax.core.mask import Mask
-from anchor_jax.op.attention import select
 from anchor_jax.testing.synthetic import striped_inputs
 from anchor_jax.testing.verify import Tolerance, relative_error, verify
 
@@ -98,8 +96,8 @@ class BackendSuite:
         config = AnchorConfig(budget=0.02, step=2)
         self.assert_sparse_over_several_tiles(self.verify(self.inputs(), config))
 
-    def test_a_theta_for_each_head_with_probes_and_summaries(self):
-        config = AnchorConfig(step=2, probes=3, summaries=True)
+    def test_a_theta_for_each_head_with_probes(self):
+        config = AnchorConfig(step=2, probes=3)
         query, key, value = self.inputs()
         query[:, -9:] = key[:, -9:] = value[:, -9:] = np.nan
         where = {"q_offset": [LAST], "key_value_seq_lengths": [KEYS - 9], "fused": True}
@@ -108,16 +106,11 @@ class BackendSuite:
         few, many = result.stripes[0].sum((1, 2))
         self.assertBetween(few, 1, many / 4)
 
-    def test_a_budget_for_each_head(self):
-        query, key, _ = self.inputs()
-        mask, options = Mask(np.int32([LAST]), np.int32([KEYS])), (None, self.implementation)
-        config = AnchorConfig(budget=0.5, step=2)
-        both, low, high = (
-            select(query, key, mask, config, np.float32(x), *options).mask()[0]
-            for x in ([0.02, 2], [0.02] * 2, [2] * 2)
-        )
-        np.testing.assert_array_equal(both, [low[0], high[1]])
-        self.assertGreater(low.sum((1, 2)).min(), 2 * high.sum((1, 2)).max())
+    def test_a_budget_for_each_head_and_the_gradients_through_its_weights(self):
+        where = {"q_offset": [LAST], "head_budgets": [0.02, 4], "gradients": True}
+        result = verify(*self.inputs(), THETA, self.implementation, **where)
+        many, few = result.stripes[0].sum((1, 2))
+        self.assertBetween(few, 1, many / 2)
 
     def test_any_offset_and_lengths_whatever_the_padding_holds(self):
         for seed in range(self.examples):
@@ -149,7 +142,8 @@ class BackendSuite:
 
     def test_gradients_with_nan_in_the_padding(self):
         arrays, where = ragged(self.dtype, self.head_dim, 2)
-        verify(*arrays, THETA, self.implementation, gradients=True, fused=True, **where)
+        config = AnchorConfig(budget=0.5, step=2)
+        verify(*arrays, config, self.implementation, gradients=True, fused=True, **where)
 
     def test_a_sliding_window_over_segments_with_a_cap_and_sink_logits(self):
         where = {"q_offset": [LAST], "segment_ids": runs(1100, 1400), "sink_logits": [6.0, -1.0]}
@@ -158,9 +152,9 @@ class BackendSuite:
         np.testing.assert_array_equal(result.density, 1)
 
     def test_selection_with_every_feature_and_no_bit_of_another_segment(self):
-        config = AnchorConfig(budget=0.05, step=2, summaries=True)
+        config = AnchorConfig(budget=0.05, step=2)
         where = {"q_offset": [LAST], "segment_ids": runs(77, 1430), "sink_logits": [9.0, -1.0]}
-        where |= {"logits_soft_cap": 12.0, "fused": True}
+        where |= {"logits_soft_cap": 12.0, "fused": True, "gradients": True}
         run = functools.partial(verify, config=config, implementation=self.implementation, **where)
         first, others = run(*self.inputs()), self.inputs(seed=1)
         self.assertBetween(first.density.min(), 0.2, 0.9)

@@ -4,8 +4,9 @@ import jax
 import numpy as np
 
 from anchor_jax.backends import Backend
+from anchor_jax.backends.tasks import Attended, AttendOnStripes, Select
 from anchor_jax.core import bits
-from anchor_jax.core.tasks import Attended, AttendOnStripes, Select
+from anchor_jax.core.stripes import weights_of
 from anchor_jax.testing import reference
 
 
@@ -15,35 +16,39 @@ class Toy(Backend):
 
     def select(self, task, plan):
         def on_host(task):
-            kept = np.zeros(shape, bool)
+            weights = np.zeros(shape)
             for b, n, _, head in _heads(task, plan):
-                limits = (None, task.limit[b, n]) if plan.by_budget else (task.limit[b, n], None)
-                kept[b, n, : len(head.groups())] = head.select(plan.rule, *limits, plan.probes)
-            return kept
+                limits = (task.limit[b, n], None)[:: -1 if how.is_sampled else 1]
+                weights[b, n, : len(head.groups())] = head.select(rule, *limits, how.probes)
+            codes = np.where(weights, 1 + np.round(2 * np.log(np.maximum(weights, 1))), 0)
+            return np.stack([codes.astype(int) >> i & 1 for i in range(how.planes)], 3) > 0
 
+        how, rule = plan.selection, "variance" if plan.selection.rule.counts_spread else "mean"
         shape = (len(task.query), task.query.shape[2], plan.groups, task.key.shape[1])
-        return bits.pack(_call(on_host, jax.ShapeDtypeStruct(shape, bool), task))
+        result = jax.ShapeDtypeStruct((*shape[:3], how.planes, shape[3]), bool)
+        return bits.pack(_call(on_host, result, task))
 
     def attend(self, task, plan):
         def on_host(task, kept):
             out, lse = (np.zeros(x.shape, x.dtype) for x in results)
             for b, n, kv, head in _heads(task, plan):
                 rows = slice(len(head.query))
-                found = head.attend(task.value[b, :, kv], kept[b, n], plan.summaries)
+                found = head.attend(task.value[b, :, kv], kept[b, n])
                 out[b, rows, n], lse[b, rows, n] = found
             return out, lse
 
         if isinstance(task, AttendOnStripes):
-            words = task.words
+            planes = task.planes
         else:
-            words = self.select(Select(task.query, task.key, *task[3:]), plan)
+            planes = self.select(Select(task.query, task.key, *task[3:]), plan)
         results = (
             jax.ShapeDtypeStruct(task.query.shape, task.query.dtype),
             jax.ShapeDtypeStruct(task.query.shape[:3], np.float32),
         )
-        kept = bits.unpack(words, task.key.shape[1])
+        kept = weights_of(planes, task.key.shape[1])
         return Attended(
-            *_call(on_host, results, AttendOnStripes(*task[:4], words), kept), bits.count(words)
+            *_call(on_host, results, AttendOnStripes(*task[:4], planes), kept),
+            (kept > 0).sum(-1, np.int32),
         )
 
 

@@ -11,8 +11,8 @@ from absl.testing import absltest
 from anchor_jax import AnchorConfig, backends
 from anchor_jax.backends.records import Records
 from anchor_jax.bench import balance, measure, op, report, suite
-from anchor_jax.core.config import with_defaults
 from anchor_jax.models import Llama
+from anchor_jax.selection.config import with_defaults
 from anchor_jax.system import processes
 from anchor_jax.testing.verify import MismatchError
 from tests import support

@@ -15,7 +15,6 @@ class ConfigTest(parameterized.TestCase):
         ({"budget": 0}, "budget must be"),
         ({"budget": 1}, "budget must be"),
         ({"theta": 10, "budget": 0.01}, "not both"),
-        ({"summaries": 1}, "summaries must be"),
         ({"probes": 9}, "probes must be"),
         ({"probes": True}, "probes must be"),
     )
@@ -32,7 +31,7 @@ class ConfigTest(parameterized.TestCase):
         )
         self.assertIn("theta=12.0", str(AnchorConfig(rule="mean")))
         self.assertIn("theta=0.0", str(AnchorConfig(theta=0)))
-        config = AnchorConfig(theta=9, summaries=True, probes=0)
+        config = AnchorConfig(theta=9, probes=0)
         self.assertEqual(eval(repr(config)), config)
 
 

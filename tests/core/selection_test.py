@@ -5,22 +5,24 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 from anchor_jax import AnchorConfig, anchor_attention, select_stripes
+from anchor_jax.pallas_kernels import sampling
 
 DENSE = AnchorConfig(theta=np.inf)
 
 
-def lost_mass(length, config):
-    """What the last row drops, where a strong sink meets many faint keys.
+def kept_share(length, config):
+    """How much of the candidates' mass is in the log-sum-exp, for each of 32 heads.
 
-    As the budget is, it is relative to the exact region's mass, which here is the sink's: 1.
+    Each has keys of its own: a sink with a mass of 1, and faint ones that add up to about 1 more.
     """
-    scores = np.random.default_rng(0).normal(-13, 1.5, length).astype(np.float32)
+    scores = np.random.default_rng(0).normal(-np.log(length) - 1, 1.5, (length, 32))
     scores[0] = 0
-    key = jnp.zeros((1, length, 1, 4)).at[0, :, 0, 0].set(scores)
-    query = jnp.zeros((1, 512, 1, 4)).at[..., 0].set(1)
-    where = {"q_offset": length - 512, "scale": 1.0, "return_residual": True}
+    key = jnp.zeros((1, length, 32, 2)).at[0, :, :, 0].set(scores)
+    query = jnp.zeros((1, 1, 32, 2)).at[..., 0].set(1)
+    where = {"q_offset": length - 1, "scale": 1.0, "return_residual": True}
     _, lse = anchor_attention(query, key, key, config=config, **where)
-    return np.exp(scores.astype(np.float64)).sum() - np.exp(float(lse[0, -1, 0]))
+    lost = np.exp(scores).sum(0) - np.exp(np.float64(lse[0, 0]))
+    return 1 - lost / np.exp(scores[128 : length - 640]).sum(0)
 
 
 def with_first_key_at(nats, seed=0):
@@ -68,45 +70,39 @@ class HiddenRowsTest(parameterized.TestCase):
             self.assertAlmostEqual(lost, 0 if is_kept else 1, delta=0.01, msg=config)
 
 
-class SummaryTest(absltest.TestCase):
-    def test_rows_that_are_alike_lose_nothing(self):
-        query, key, value = with_first_key_at(np.full(2048, 8.0))
-        query = query[::128].repeat(128, 0)
-        got = last_group(query, key, value, AnchorConfig(theta=-np.inf, summaries=True))
-        for x, want in zip(got, last_group(query, key, value, DENSE), strict=True):
-            np.testing.assert_allclose(x, want, atol=2e-5)
+class SamplingTest(parameterized.TestCase):
+    @parameterized.parameters(4096, 16384, 32768, 131072)
+    def test_the_log_sum_exp_is_unbiased_where_a_theta_loses_much(self, length):
+        budget = 0.1
+        shares = kept_share(length, AnchorConfig(budget=budget))
+        # The candidates' mass is about the anchor's, so their sum's variance is under budget / 50.
+        deviation = np.sqrt(budget / 50)
+        self.assertBetween(shares.std(), deviation / 10, 1.5 * deviation)
+        self.assertAlmostEqual(shares.mean(), 1, delta=3 * deviation / np.sqrt(len(shares)))
+        self.assertLess(kept_share(length, AnchorConfig(theta=np.log(50 / budget))).mean(), 0.7)
 
-    def test_many_faint_keys_are_mostly_made_up_for(self):
+    def test_many_faint_values_reach_the_output(self):
         query, key, value = with_first_key_at(np.full(4096, 10.0))
         value[128:3456] += 1
         want = last_group(query, key, value, DENSE)[0]
-        without, with_them = (
-            np.linalg.norm(
-                last_group(query, key, value, AnchorConfig(theta=5, summaries=x))[0] - want
-            )
-            for x in (False, True)
+        dropped, sampled = (
+            np.linalg.norm(last_group(query, key, value, config)[0] - want)
+            for config in (AnchorConfig(theta=np.log(50 / 0.1)), AnchorConfig(budget=0.1))
         )
-        self.assertLess(with_them, without / 4)
+        self.assertLess(sampled, dropped / 4)
 
-    def test_the_density_counts_one_key_a_row(self):
-        query, key, _ = (x[None, :, None] for x in with_first_key_at(np.zeros(1024)))
-        for theta, more in ((-np.inf, 512), (np.inf, 0)):
-            without, with_them = (
-                select_stripes(query, key, config=AnchorConfig(theta=theta, summaries=x)).density
-                for x in (False, True)
-            )
-            self.assertAlmostEqual((with_them - without).item() * 512 * 1025, more, delta=0.1)
+    def test_random_normal_inputs_give_dense_attention(self):
+        arrays = np.random.default_rng(0).standard_normal((3, 8192, 64), np.float32)
+        got, want = (last_group(*arrays, config) for config in (AnchorConfig(), DENSE))
+        np.testing.assert_allclose(got[0], want[0], atol=1e-6)
+
+    def test_no_draw_is_within_rounding_of_a_chance(self):
+        """Or backends whose exponentials differ in the last bits would keep different keys."""
+        edges = sampling._DRAWS * np.exp(-sampling.NATS_PER_LEVEL * np.arange(15)) - 0.5
+        self.assertGreater((np.abs(edges - edges.round()) / edges).min(), 2e-6)
 
 
 class SelectionTest(parameterized.TestCase):
-    def test_a_budget_holds_at_any_length_and_theta_does_not(self):
-        lengths = (4096, 32768, 131072)
-        for length in lengths:
-            self.assertBetween(lost_mass(length, AnchorConfig(budget=0.01)), 0.008, 0.0101)
-        short, _, long = (lost_mass(length, AnchorConfig(theta=10)) for length in lengths)
-        self.assertLess(short, 0.02)
-        self.assertGreater(long, 0.2)
-
     def test_the_variance_rule_finds_a_key_that_the_mean_cancels(self):
         key = np.zeros((1, 1024, 1, 4), np.float32)
         key[0, 0, 0, 0], key[0, 300, 0, 1] = 20, 25

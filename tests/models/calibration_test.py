@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 
-from anchor_jax import AnchorConfig, anchor_attention
+from anchor_jax import AnchorConfig, KVCache, anchor_attention
 from anchor_jax.evaluation import calibrate
 from anchor_jax.evaluation.fidelity import whole_prefill
 from anchor_jax.models import Calibration, Llama, generate
@@ -47,7 +47,7 @@ def by_hand(setting, dense_rows):
     hidden, _, kept = forward(tiny(), TOKENS, np.int32([length]), strategy=strategy)
     groups = np.arange(length) // 128
     dropped = np.maximum(128 * groups - 256, 0) - np.asarray(kept)[:, 0][..., groups]
-    missing = (dropped - is_plan * (dropped > 0))[..., ~is_dense].sum(-1)
+    missing = dropped[..., ~is_dense].sum(-1)
     return np.asarray(logits_of(tiny(), hidden)), 1 - missing / (length * (length + 1) / 2)
 
 
@@ -60,13 +60,15 @@ def on_a_mesh():
 
 
 class FileTest(parameterized.TestCase):
-    def test_version_1_opens_and_is_written_as_it_was(self):
-        self.assertEqual((PLAN.budgets[1][3], PLAN.tokens, PLAN.config.step), (1.5, 1024, 1))
+    def test_version_1_opens_whole_and_is_saved_as_version_2(self):
+        old = json.loads(PATH.read_text())
         PLAN.save(path := support.scratch(self) / "plan.json")
-        self.assertEqual(path.read_text(), PATH.read_text())
+        del old["summaries"]
+        self.assertEqual(json.loads(path.read_text()), old | {"version": 2})
+        self.assertEqual(Calibration.load(path), PLAN)
 
     def test_a_changed_plan_is_still_one_of_budgets(self):
-        changed = dataclasses.replace(PLAN, config=AnchorConfig(theta=9, step=1, summaries=True))
+        changed = dataclasses.replace(PLAN, config=AnchorConfig(theta=9, step=1))
         self.assertEqual(changed, PLAN)
         with self.assertRaisesRegex(ValueError, "budgets must be 2 x 8"):
             dataclasses.replace(PLAN, budgets=PLAN.budgets[0])
@@ -79,11 +81,11 @@ class FileTest(parameterized.TestCase):
 
     @parameterized.parameters(
         ({"format": "other"}, "is not a calibration"),
-        ({"version": 2}, "version 2.*upgrade"),
+        ({"version": 3}, "version 3.*upgrade"),
         ({"tokens": "8k"}, "tokens must be a positive integer"),
         ({"model": []}, "num_hidden_layers must be"),
         ({"step": 0}, "step must be"),
-        ({"summaries": "no"}, "summaries must be"),
+        ({"version": 2}, "unknown fields.*summaries"),
         ({"budget": 0.1}, "unknown fields.*budget"),
         ({"budgets": [[1] * 8]}, "each of 2 layers"),
         ({"budgets": [[1] * 8, [1] * 7]}, "layer 1 of budgets"),
@@ -126,6 +128,13 @@ class ModelTest(parameterized.TestCase):
         assert_close(tiny().prefill(tokens[:, 600:650], cache=prefix.copy())[0][0], want)
         mask = np.arange(200) < [[50], [200]]
         assert_close(tiny().prefill(tokens[:, 600:], mask, cache=prefix)[0][0], want)
+
+    def test_a_cache_that_a_plan_of_version_1_made_opens_with_that_plan_alone(self):
+        path = support.DATA / "cache_v1_calibrated.safetensors"
+        got = tiny().prefill([[4]], cache=KVCache.load(path, tiny()))[0]
+        assert_close(got, tiny().prefill([[1, 2, 3, 4]])[0])
+        with self.assertRaisesRegex(ValueError, "differs in its attention"):
+            KVCache.load(path, tiny(BUDGET))
 
     def test_on_a_mesh(self):
         (got, shape), _ = support.finish(support.start(on_a_mesh, JAX_NUM_CPU_DEVICES="2"))

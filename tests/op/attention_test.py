@@ -136,7 +136,7 @@ class BehaviourTest(parameterized.TestCase):
         chex.assert_trees_all_close(got, want[0], atol=1e-6)
 
     def test_a_segment_on_a_group_boundary_gives_what_it_gives_alone(self):
-        arrays, config = inputs(), AnchorConfig(budget=0.1, step=1, summaries=True)
+        arrays, config = inputs(), AnchorConfig(budget=0.1, step=1)
         ids = np.tile(np.arange(700) >= 128, (2, 1))
         packed = anchor_attention(*arrays, config=config, segment_ids=ids)
         alone = anchor_attention(*(x[:, 128:] for x in arrays), config=config)
@@ -173,7 +173,7 @@ class BehaviourTest(parameterized.TestCase):
         chex.assert_trees_all_close(got, attend(*arrays), atol=1e-6)
 
 
-class HeadThetasTest(parameterized.TestCase):
+class HeadLimitsTest(parameterized.TestCase):
     ARRAYS = striped_inputs(0, (1, 900, 4, 16), 2, step=1)
 
     def test_each_head_gives_what_its_theta_gives_whatever_the_configs_limit(self):
@@ -189,13 +189,40 @@ class HeadThetasTest(parameterized.TestCase):
             jax.vmap(op)(np.stack([thetas, 0 * thetas + 6]))[1], high, atol=1e-6
         )
 
-    def test_stripes_bring_their_summaries(self):
-        config = AnchorConfig(theta=3, step=1, summaries=True)
+    def test_each_head_gives_what_it_gives_alone_under_its_own_budget(self):
+        (query, key, value), budgets = self.ARRAYS, [0.01, 0.9, 0.9, 0.01]
+        op = functools.partial(anchor_attention, config=AnchorConfig(theta=3, step=1))
+        got = jax.jit(lambda x: op(*self.ARRAYS, head_budgets=x))(np.array(budgets))
+        for head, budget in enumerate(budgets):
+            alone = (query[:, :, [head]], key[:, :, [head // 2]], value[:, :, [head // 2]])
+            want = anchor_attention(*alone, config=AnchorConfig(budget=budget, step=1))
+            np.testing.assert_allclose(got[:, :, [head]], want, atol=1e-5)
+
+    def test_stripes_bring_their_weights(self):
+        config = AnchorConfig(budget=0.9, step=1)
         stripes = select_stripes(*self.ARRAYS[:2], config=config)
+        np.testing.assert_array_equal(stripes.weights() >= 1, stripes.mask())
+        self.assertGreater(stripes.weights().max(), 10)
         want = anchor_attention(*self.ARRAYS, config=config)
         np.testing.assert_allclose(anchor_attention(*self.ARRAYS, stripes=stripes), want, atol=1e-6)
-        with self.assertRaisesRegex(ValueError, "give it to select_stripes"):
-            anchor_attention(*self.ARRAYS, stripes=stripes, head_thetas=[1] * 4)
+        for name in ("head_thetas", "head_budgets"):
+            with self.assertRaisesRegex(ValueError, f"{name}.*give it to select_stripes"):
+                anchor_attention(*self.ARRAYS, stripes=stripes, **{name: [1] * 4})
+
+    @parameterized.parameters(
+        ({"head_budgets": [1, 1, 0, 1]}, "above 0"),
+        ({"head_budgets": [np.inf] * 4}, "finite"),
+        ({"head_budgets": [1, 1]}, r"shape \(4,\)"),
+        ({"head_budgets": [1] * 4, "head_thetas": [9] * 4}, "not both"),
+    )
+    def test_bad_budgets(self, given, message):
+        with self.assertRaisesRegex(ValueError, f"head_budgets.*{message}"):
+            anchor_attention(*self.ARRAYS, **given)
+
+    def test_a_traced_budget_that_is_not_above_0_keeps_every_key(self):
+        op = functools.partial(select_stripes, *self.ARRAYS[:2], config=AnchorConfig(step=1))
+        stripes = jax.jit(lambda x: op(head_budgets=x))(np.array([0, -1, np.nan, 0]))
+        np.testing.assert_array_equal(stripes.density, 1)
 
     @parameterized.parameters(
         (9.0, r"shape \(4,\)"),

@@ -50,8 +50,8 @@ class GradientTest(parameterized.TestCase):
         assert_close(got, want)
 
     @parameterized.parameters(None, 6.0)
-    def test_summaries_and_sink_logits_against_differences_of_the_reference(self, cap):
-        config = AnchorConfig(theta=2.0, step=1, summaries=True)
+    def test_weights_and_sink_logits_against_differences_of_the_reference(self, cap):
+        config = AnchorConfig(budget=0.9, step=1)
         features = {"segment_ids": IDS, "logits_soft_cap": cap, "query_seq_lengths": [600, 555]}
         given = (*ARRAYS, jnp.array([5.0, 8.0]))
         stripes = select_stripes(*ARRAYS[:2], config=config, sink_logits=given[3], **features)
@@ -62,9 +62,9 @@ class GradientTest(parameterized.TestCase):
             return loss_of(*anchor_attention(query, key, value, **options, **features))
 
         def exact(query, key, value, logits):
-            total, kept = 0, np.asarray(stripes.mask())
+            total, kept = 0, np.asarray(stripes.weights())
             for b, n, kv, head in reference.heads(query, key, 1, sink_logits=logits, **features):
-                out, lse = head.attend(value[b, :, kv], kept[b, n], summaries=True)
+                out, lse = head.attend(value[b, :, kv], kept[b, n])
                 total += np.sin(out).sum() + np.cos(lse).sum()
             return total
 

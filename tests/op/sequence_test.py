@@ -12,7 +12,7 @@ from anchor_jax.op.sequence import Deal
 from anchor_jax.testing.synthetic import striped_inputs
 from tests import support
 
-CONFIG = AnchorConfig(theta=5.0, step=1, summaries=True)
+CONFIG = AnchorConfig(budget=0.9, step=1)
 
 
 def errors_on_eight(kind, shape, length, is_ragged):
@@ -33,7 +33,11 @@ def errors_on_eight(kind, shape, length, is_ragged):
         options = {"config": CONFIG, "segment_ids": ids, **where}
         op = functools.partial(anchor_attention, **options)
         out, pull_back = jax.vjp(op, query, key, value)
-        return select_stripes(query, key, **options).mask(), op(query, key, value), *pull_back(out)
+        return (
+            select_stripes(query, key, **options).weights(),
+            op(query, key, value),
+            *pull_back(out),
+        )
 
     spec = jax.P("data", "sequence", "model")
     placed = jax.device_put((query, key, value), jax.NamedSharding(mesh, spec))

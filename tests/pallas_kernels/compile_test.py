@@ -13,7 +13,6 @@ from absl.testing import absltest, parameterized
 from anchor_jax import AnchorConfig, anchor_attention, backends
 from anchor_jax.bench.measure import memory_of
 from anchor_jax.bench.model import LLAMA_8B
-from anchor_jax.core.config import with_defaults
 from anchor_jax.models import KVCache, Llama, parallel
 from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.decoder.forward import forward
@@ -28,6 +27,7 @@ from tests import deviceless, support
 
 GIB = 2**30
 Array = jax.ShapeDtypeStruct
+BIASES = Array((1024, 131072), jnp.float32)
 LLAMA_2_7B = {
     "model_type": "llama",
     "vocab_size": 32000,
@@ -36,7 +36,6 @@ LLAMA_2_7B = {
     "num_hidden_layers": 32,
     "num_attention_heads": 32,
 }
-CALIBRATED = {"summaries": True}
 # Mosaic prints ptxas's report, and XLA logs ptxas's warning about any other kernel that spills.
 VERBOSE = {"MOSAIC_GPU_DUMP_PTXAS": "1", "TF_CPP_MIN_LOG_LEVEL": "0"}
 
@@ -69,7 +68,9 @@ def attention_kernels_for(gpu, name, head_dims, forced=None):
             type(driver.options).offers = lambda *_: [Tiling(*forced)]
         for head_dim in head_dims:
             query, key = (Array((1, 131072, n, head_dim), jnp.bfloat16) for n in (32, 8))
-            operands = Operands(query, key, key, spans, ids, per_list, per_list, query)
+            operands = Operands(
+                query, key, key, spans, ids, per_list, per_list, query, None, BIASES
+            )
             for tiling in driver.options.offers(head_dim):
                 options = dataclasses.replace(driver.options, tiling=tiling)
                 attend = functools.partial(driver.kernels.attend_lists, step=4, scale=0.1)
@@ -97,7 +98,9 @@ def featured_kernels_for(gpu, name, head_dims):
 
         for head_dim, given in itertools.product(head_dims, (None, lows)):
             query, key = (Array((1, 131072, n, head_dim), jnp.bfloat16) for n in (32, 8))
-            operands = Operands(query, key, key, spans, ids, per_list, per_list, query, given)
+            operands = Operands(
+                query, key, key, spans, ids, per_list, per_list, query, given, BIASES
+            )
             residuals = Residuals(query, *[Array(lows.shape, jnp.float32)] * 2)
             deviceless.compile_on(device, run, operands, residuals, Array(key.shape, jnp.float32))
 
@@ -190,8 +193,8 @@ class CompileTest(parameterized.TestCase):
     @parameterized.named_parameters(
         ("hopper_default", "H100", "sm_90a", 131072, 128, "bfloat16", {}),
         ("hopper_theta", "H100", "sm_90a", 131072, 128, "bfloat16", {"theta": 10}),
-        ("hopper_calibrated", "H100", "sm_90a", 131072, 128, "bfloat16", CALIBRATED),
-        ("ampere_calibrated", "A100", "sm_80", 131072, 128, "float16", CALIBRATED),
+        ("hopper_most_probes", "H100", "sm_90a", 131072, 128, "bfloat16", {"probes": 8}),
+        ("ampere_most_probes", "A100", "sm_80", 131072, 128, "float16", {"probes": 8}),
         ("hopper_paper", "H100", "sm_90a", 131072, 64, "float16", {"rule": "mean", "step": 16}),
         ("hopper_widest_step", "H100", "sm_90a", 131072, 128, "float16", {"step": 32}),
         ("hopper_million", "H100", "sm_90a", 1048576, 128, "bfloat16", {}),
@@ -205,9 +208,7 @@ class CompileTest(parameterized.TestCase):
     def test_op(self, gpu, architecture, tokens, head_dim, dtype, settings):
         temporaries, log = self.compile(op_for, gpu, tokens, head_dim, dtype, settings)
         self.assertLessEqual(temporaries, GIB if tokens <= 131072 else 4 * GIB)
-        by_budget = with_defaults(AnchorConfig(**settings)).budget is not None
         names = ["score", "select", "expand", "attend"]
-        names += ["weigh"] * by_budget + ["summarise"] * ("summaries" in settings)
         self.assertEqual(kernels_in(log), {(name, architecture) for name in names})
 
     def test_every_tiling_on_hopper(self):

@@ -11,7 +11,7 @@ from absl.testing import absltest, parameterized
 
 from anchor_jax import AnchorConfig, anchor_attention, backends, select_stripes
 from anchor_jax.core import bits
-from anchor_jax.pallas_kernels import histogram
+from anchor_jax.pallas_kernels import sampling
 from anchor_jax.pallas_kernels.blocks import Operands
 from anchor_jax.testing.synthetic import striped_inputs
 from anchor_jax.testing.verify import relative_error, verify
@@ -21,7 +21,7 @@ from tests.executor.compiler import compile_kernel
 
 gpu = functools.cache(executor.Gpu)
 BACKEND = {"H100": "mosaic"}  # Every other GPU's is mosaic_mma.
-LIMITS = {"theta": AnchorConfig(theta=7.0), "budget": AnchorConfig(budget=0.05, summaries=True)}
+LIMITS = {"theta": AnchorConfig(theta=7.0), "budget": AnchorConfig(budget=0.2)}
 DTYPES = ("bfloat16", "float16")
 
 
@@ -75,17 +75,19 @@ class RaggedTest(parameterized.TestCase):
     def test_head_sizes_96_and_256_with_segments_and_gradients(self, name, head_dim):
         arrays, where = suite.ragged("bfloat16", head_dim, 2)
         where["segment_ids"] = np.tile(suite.runs(70, 1050, length=1100), (2, 1))
-        config = AnchorConfig(budget=0.05, step=2, summaries=name == "L4")
+        config = AnchorConfig(budget=0.2, step=2)
         result = verify(*arrays, config, driver(name), gradients=name == "H100", **where)
         self.assertBetween(result.density[0, 0], 0.2, 0.95)
 
     def test_more_probes_than_one_sweep_takes(self):
+        self.check(driver("L4"), "bfloat16", 128, AnchorConfig(budget=0.2, step=4, probes=8))
+
+    def test_probes_under_a_theta_with_a_wide_step(self):
         self.check(driver("H100"), "bfloat16", 64, AnchorConfig(theta=6.0, step=9, probes=4))
 
-    def test_summaries_over_several_strips_and_splits(self):
+    def test_a_whole_prompt_with_several_heads(self):
         arrays = striped_inputs(0, (1, 1200, 6, 64), 1, jnp.bfloat16)
-        config = AnchorConfig(theta=4.0, summaries=True)
-        verify(*arrays, config, driver("H100"), fused=True)
+        verify(*arrays, AnchorConfig(budget=0.5), driver("H100"), fused=True)
 
     def test_the_fallback_on_hopper(self):
         self.check(driver("H100", "triton"), "bfloat16", 32, LIMITS["budget"])
@@ -94,7 +96,7 @@ class RaggedTest(parameterized.TestCase):
     def test_other_tilings(self, name, head_dim, place):
         tiling = driver(name).options.offers(head_dim)[place]
         arrays, where = suite.ragged("bfloat16", head_dim, 4)
-        config = LIMITS["theta"]
+        config = LIMITS["budget"]
         stripes = select_stripes(*arrays[:2], config=config, implementation="xla", **where)
         got, want = (
             np.float32(anchor_attention(*arrays, stripes=stripes, implementation=x, **where))
@@ -105,7 +107,7 @@ class RaggedTest(parameterized.TestCase):
 
 @deviceless.needs_compiler
 class SelectionTest(parameterized.TestCase):
-    """The selection kernels alone, with as many lists as a long prompt gives them."""
+    """The selection kernel alone, with as many lists as a long prompt gives them."""
 
     KEYS, HEAD_DIM = 2300, 128
 
@@ -123,7 +125,7 @@ class SelectionTest(parameterized.TestCase):
         margins = (margins - np.float32(levels)[0, 0, :, :, None]).swapaxes(0, 1)
         arguments = (
             jnp.bfloat16(key),
-            *map(np.float32, (origin, weights, levels)),
+            *map(np.float32, (origin, weights, levels[:, :, None])),
             np.int32(stops),
         )
         ids = np.arange(self.KEYS)
@@ -134,40 +136,35 @@ class SelectionTest(parameterized.TestCase):
     @parameterized.parameters(*SHAPES)
     def test_select(self, name, step, lists):
         (arguments, margins, is_candidate), it = self.problem(step, lists), driver(name)
-        kept = bits.unpack(it.kernels.select_keys(*arguments, options=it.options), self.KEYS)[0, 0]
+        kept = bits.unpack(it.kernels.select_keys(*arguments, options=it.options), self.KEYS)[
+            0, 0, :, 0
+        ]
         largest = margins.max(1)
         is_clear = is_candidate & (np.abs(largest) > 1e-4)
         np.testing.assert_array_equal(np.asarray(kept)[is_clear], largest[is_clear] >= 0)
         self.assertBetween((largest >= 0).mean(), 0.05, 0.95)
 
     @parameterized.parameters(*SHAPES)
-    def test_weigh(self, name, step, lists):
+    def test_sample(self, name, step, lists):
         (arguments, margins, is_candidate), it = self.problem(step, lists), driver(name)
-        mass, packed = it.kernels.weigh_keys(*arguments, options=it.options)
-        bins = np.ascontiguousarray(packed[0, 0].T).view(np.uint8)[:, : self.KEYS]
-        eighths = 8 * margins.max(1)
-        is_clear = is_candidate & (np.abs(eighths - eighths.round()) > 1e-3)
-        want = np.clip(np.floor(eighths) + histogram.BINS, 0, histogram.BINS)
-        np.testing.assert_array_equal(bins[is_clear], want[is_clear])
+        seeds = np.random.default_rng(1).integers(-(2**31), 2**31, (1, lists), np.int32)
+        planes = it.kernels.select_keys(*arguments, seeds=seeds, options=it.options)[0, 0]
+        ids, largest = jnp.arange(self.KEYS), margins.max(1)
+        want = np.asarray(sampling.sampled_codes(jnp.float32(largest), ids[None], seeds.T))
+        is_clear = is_candidate & (np.abs(2 * largest % 1 - 0.5) > 1e-3)
+        np.testing.assert_array_equal(bits.numbers_at(planes, ids)[is_clear], want[is_clear])
+        self.assertContainsSubset(range(5), want[is_clear])
 
-        want = np.zeros((lists, histogram.BINS + 1, step))
-        weights = np.exp(margins).swapaxes(1, 2) * is_candidate[..., None]
-        np.add.at(want, (np.arange(lists)[:, None], bins), weights)
-        # Each key is rounded by at most 2**-13 of its bin's heaviest weight.
-        error = np.abs(mass[0, 0] - want[:, :-1]).max(-1)
-        np.testing.assert_array_less(error, 2e-4 * want[:, :-1].sum(-1) + 1e-20)
-
-    def test_the_same_input_gives_the_same_sums_and_stripes_in_any_order(self):
-        arguments, it, results = self.problem(4, 72)[0], driver("H100"), []
+    def test_the_same_input_gives_the_same_stripes_in_any_order(self):
+        it, results = driver("H100"), []
         query, key, _ = striped_inputs(0, (1, 1700, 2, 64), 1, jnp.bfloat16)
         self.addCleanup(setattr, gpu("H100"), "seed", 0)
         for seed in (1, 2):
             gpu("H100").seed = seed
-            mass, _ = it.kernels.weigh_keys(*arguments, options=it.options)
             stripes = select_stripes(query[:, 1536:], key, q_offset=1536, implementation=it)
-            results.append(jax.device_get((mass, stripes.mask())))
+            results.append(np.asarray(stripes.weights()))
         np.testing.assert_equal(*results)
-        self.assertBetween(results[0][1][..., 128:1408].mean(), 0.1, 0.9)
+        self.assertBetween((results[0][..., 128:1408] > 0).mean(), 0.1, 0.9)
 
 
 @deviceless.needs_compiler
@@ -178,18 +175,17 @@ class CostTest(absltest.TestCase):
         device = executor.Gpu("H100")
         query, key, value = striped_inputs(0, (1, 2048, 1, 128), 1, jnp.bfloat16)
         where = {"q_offset": 1536, "implementation": device.driver("mosaic")}
-        where["config"] = AnchorConfig(probes=0)
         anchor_attention(query[:, 1536:], key, value, **where).block_until_ready()
         counts = dict(device.counts)
-        self.assertNotIn("anchor_select", counts)  # No second matmul.
+        self.assertEqual(counts["anchor_select"]["launches"], 1)  # For estimates and probes.
         self.assertEqual(sum(x["global atomics"] for x in counts.values()), 0)
-        self.assertBetween(counts["anchor_weigh"]["shared atomics"], 1, 4 * 1280)
         # Each of the producer's four warps, once, at the end of each of two thread blocks.
         self.assertEqual(counts["anchor_attend"]["waits for copies"], 4 * 2)
 
         stripes = select_stripes(query[:, 1536:], key, **where).mask().sum()
         rows = sum(-(-(stripes + 256 + reach) // 64) * 64 for reach in (256, 512))
-        self.assertEqual(counts["anchor_attend"]["bytes gathered"], (512 + 2 * rows) * 256)
+        gathered = (512 + 2 * rows) * 256 + 4 * rows  # Queries, keys and values; and biases.
+        self.assertEqual(counts["anchor_attend"]["bytes gathered"], gathered)
 
     def test_windows_and_segments_cost_what_they_attend(self):
         arrays = striped_inputs(0, (1, 1536, 1, 64), 1, jnp.bfloat16)
@@ -229,9 +225,9 @@ class AddressTest(parameterized.TestCase):
         attend = functools.partial(it.kernels.attend_lists, step=1, scale=128**-0.5)
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands)
         kernel, _ = compile_kernel(
-            name, lambda *x: attend(Operands(*x), options=it.options), *shapes[:-1]
+            name, lambda *x: attend(Operands(*x), options=it.options), *shapes[:-2]
         )
-        executor.Machine(kernel).launch([*operands[:-1], np.zeros(128, np.float32), out])
+        executor.Machine(kernel).launch([*operands[:-2], np.zeros(128, np.float32), out])
 
         listed = x[0, ids[0], 0]
         want = suite.dense_float64(listed[-128:], listed, listed, offset=256)

@@ -119,7 +119,7 @@ class LossTest(absltest.TestCase):
 
     def test_a_calibration_selects_the_stripes_that_are_held(self):
         budgets = np.geomspace(0.01, 4, 16).reshape(2, 8)
-        plan = made_for(self.model.config, budgets, AnchorConfig(summaries=True), 1024)
+        plan = made_for(self.model.config, budgets, AnchorConfig(), 1024)
         tuned, frozen = split(self.model.with_attention(plan))
         batch = data.stacked([example(1000, 16)], 1)
         held, _ = jax.jit(objective.holding_loss)(tuned, None, frozen, batch)

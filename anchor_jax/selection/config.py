@@ -7,11 +7,9 @@ from typing import Any, Literal
 
 import jax
 
-RULES = ("variance", "mean")
+from anchor_jax.selection.rule import RULES
+
 MAX_STEP, MAX_PROBES = 32, 8
-PROBES = 4
-# The mean rule's estimates are too low to add up to a mass, so it keeps the paper's theta.
-_DEFAULTS: dict[str, dict[str, Any]] = {"variance": {"budget": 0.015}, "mean": {"theta": 12.0}}
 
 
 @jax.tree_util.register_static
@@ -20,7 +18,7 @@ class AnchorConfig:
     """How stripes are selected.
 
         AnchorConfig()                 # a budget of 0.015
-        AnchorConfig(budget=0.01)      # drop about 1% of the attention mass
+        AnchorConfig(budget=0.01)      # keep more keys, and lose less
         AnchorConfig(theta=12.0)       # drop keys 12 nats below the anchor
         AnchorConfig.paper()
 
@@ -29,11 +27,11 @@ class AnchorConfig:
             a block's queries spread, and loses much less.
         theta: Drop a key whose estimate is more than this many nats below the anchor in every
             block of the group. Larger keeps more, and `inf` is dense attention.
-        budget: Drop the faintest keys while their estimated mass, relative to the exact region's,
-            adds up to no more than this in every block. Give `theta` or `budget`, not both.
-            With neither, the variance rule has a budget of 0.015 and the mean rule a theta of 12.
+        budget: Keep every key whose estimated weight, relative to the anchor, is over
+            `budget / 50`, and a sample of the fainter ones, weighted to stand for them all.
+            Smaller keeps more. Give `theta` or `budget`, not both. With neither, the variance rule
+            has a budget of 0.015 and the mean rule a theta of 12.
         step: Blocks of 128 queries that share one set of stripes, from 1 to 32.
-        summaries: Give each block one more key and value, which stand for those that it dropped.
         probes: Rows of each block, from 0 to 8, that score every candidate exactly and keep what
             they alone need. None is 4 under the variance rule's budget, and otherwise 0.
     """
@@ -42,11 +40,10 @@ class AnchorConfig:
     theta: float | None = None
     budget: float | None = None
     step: int = 4
-    summaries: bool = False
     probes: int | None = None
 
     def __post_init__(self) -> None:
-        if self.rule not in RULES:
+        if not isinstance(self.rule, str) or self.rule not in RULES:
             raise ValueError(f"rule must be 'variance' or 'mean', got {self.rule!r}")
         if not (_is(self.step, numbers.Integral) and 1 <= self.step <= MAX_STEP):
             raise ValueError(f"step must be an integer from 1 to {MAX_STEP}, got {self.step!r}")
@@ -61,8 +58,6 @@ class AnchorConfig:
                 f"budget must be above 0 and below 1, such as 0.01, got {self.budget!r}; "
                 "theta=inf keeps every key"
             )
-        if not isinstance(self.summaries, bool):
-            raise ValueError(f"summaries must be True or False, got {self.summaries!r}")
         probes = 0 if self.probes is None else self.probes
         if not (_is(probes, numbers.Integral) and 0 <= probes <= MAX_PROBES):
             raise ValueError(f"probes must be an integer from 0 to {MAX_PROBES}, got {probes!r}")
@@ -75,7 +70,6 @@ class AnchorConfig:
         """With the limit that applies, also where it is the default."""
         name = "theta" if with_defaults(self).budget is None else "budget"
         fields = f"rule={self.rule!r}, {name}={limit_of(self)!r}, step={self.step}"
-        fields += ", summaries=True" * self.summaries
         fields += f", probes={self.probes}" * (self.probes is not None)
         return f"AnchorConfig({fields})"
 
@@ -90,14 +84,21 @@ def with_defaults(config: AnchorConfig) -> AnchorConfig:
     if not isinstance(config, AnchorConfig):
         raise TypeError(f"config must be an AnchorConfig, got {config!r}")
     if config.theta is None and config.budget is None:
-        return dataclasses.replace(config, **_DEFAULTS[config.rule])
+        limit: Any = RULES[config.rule].default_limit
+        return dataclasses.replace(config, **limit)
     return config
 
 
 def probes_of(config: AnchorConfig) -> int:
     if config.probes is not None:
         return config.probes
-    return PROBES if config.rule == "variance" and with_defaults(config).budget else 0
+    return RULES[config.rule].budget_probes if with_defaults(config).budget else 0
+
+
+def by_budget(config: AnchorConfig) -> AnchorConfig:
+    """The setting under which a budget for each head is given. Its own budget is not used."""
+    config = dataclasses.replace(config, theta=None, budget=0.5)
+    return dataclasses.replace(config, probes=probes_of(config))
 
 
 def at_nats(config: AnchorConfig, nats: float) -> AnchorConfig:
@@ -115,8 +116,7 @@ def limit_of(config: AnchorConfig) -> float:
 
 def as_flags(config: AnchorConfig) -> str:
     limit = f"--theta {config.theta:g}" if config.budget is None else f"--budget {config.budget:g}"
-    more = " --summaries" * config.summaries
-    more += f" --probes {config.probes}" * (config.probes is not None)
+    more = f" --probes {config.probes}" * (config.probes is not None)
     return f"--rule {config.rule} {limit} --step {config.step}{more}"
 
 

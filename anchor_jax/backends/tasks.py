@@ -7,10 +7,11 @@ import jax
 
 from anchor_jax.core.mask import Mask
 from anchor_jax.core.scoring import Scoring
+from anchor_jax.selection.select import Selection
 
 
 class Select(NamedTuple):
-    """Find the stripes. The answer is the words of `Stripes`."""
+    """Find the stripes. The answer is the planes of `Stripes`."""
 
     query: jax.Array
     key: jax.Array
@@ -33,7 +34,7 @@ class AttendOnStripes(NamedTuple):
     key: jax.Array
     value: jax.Array
     mask: Mask
-    words: jax.Array
+    planes: jax.Array  # Those of `Stripes`.
 
 
 class Backward(NamedTuple):
@@ -43,7 +44,7 @@ class Backward(NamedTuple):
     key: jax.Array
     value: jax.Array
     mask: Mask
-    words: jax.Array
+    planes: jax.Array
     lse: jax.Array
     d_out: jax.Array
     delta: jax.Array  # float32 [B, T, N]: `out . d_out - d_lse`.
@@ -72,15 +73,7 @@ type Answer = Attended | Gradients | jax.Array
 class Plan:
     """What is known when tracing."""
 
-    rule: str
+    selection: Selection
     step: int
-    by_budget: bool
     scoring: Scoring  # With no sink logits.
     groups: int  # Enough to cover the query array, from its first row's group.
-    probes: int
-    summaries: bool
-
-    @property
-    def weighs_rows(self) -> bool:
-        """Whether the level must follow the rows' mass. See `Blocks.pooled`."""
-        return self.by_budget and self.rule == "variance"

@@ -1,12 +1,11 @@
 """The selection rules, as linear tests: one for each block and key, and one for each probe and key.
 
-A test drops key `k` if `sum_p weights[p] . (k - origin)**(p + 1) < level - theta`. Any origin
+A test fails key `k` if `sum_p weights[p] . (k - origin)**(p + 1) < level - theta`. Any origin
 gives the same answer in exact arithmetic. One near the keys keeps a large key bias, as Qwen2 has,
 from cancelling in the squares. Under a soft cap, the sum gets an offset and is capped first.
 """
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -15,9 +14,13 @@ from jax import lax
 
 from anchor_jax.core.scoring import Scoring
 from anchor_jax.pallas_kernels.blocks import BLOCK, pad_to
+from anchor_jax.selection.rule import Rule
 
 # On real text, the variance term already overstates a block's mass by about this many nats.
 _ALLOWANCE = 0.5
+# A block's scores for a key have longer tails than its queries' variance says, and a key that one
+# row alone needs lies in them. So sampling counts that variance this many times.
+_TAILS = 1.5
 _DEVIATIONS = 3.0  # How far above a row's mean candidate its best one is taken to lie.
 
 
@@ -78,13 +81,11 @@ def centred(key: jax.Array, moments: Moments) -> jax.Array:
     )
 
 
-def with_sink_logits(anchors: jax.Array, sink_logits: jax.Array, rule: str) -> jax.Array:
-    return (jnp.maximum if rule == "mean" else jnp.logaddexp)(anchors, sink_logits)
-
-
 class Test(NamedTuple):
-    weights: jax.Array  # [powers, ..., H, D]
-    level: jax.Array  # [..., H]. Infinite where there is no row to have a say.
+    """A block's pooled test, which has a term for each power; or its probes', with one each."""
+
+    weights: jax.Array  # [..., terms, H, D]
+    level: jax.Array  # [..., tests, H]. Infinite where there is no row to have a say.
     offset: jax.Array | None  # Like the level. With no cap, the level has taken it in.
 
     def thresholds(self, theta: jax.Array) -> jax.Array:
@@ -104,36 +105,32 @@ class Blocks(NamedTuple):
     def mean(self) -> jax.Array:
         return self._average(self.rows)
 
-    def pooled(self, rule: str, anchors: jax.Array, for_mass: bool = False) -> Test:
+    def pooled(self, rule: Rule, anchors: jax.Array, is_sampled: bool = False) -> Test:
         """One test a block, from its rows' `anchors` [..., 128, H].
 
-        The mean anchor hides rows whose own is far lower, though they lose the most. `for_mass`
-        lowers the level to that of the rows' mean mass, where it is clearly below.
+        The mean anchor hides rows whose own is far lower, though they lose the most. So for
+        sampling, the level falls to that of the rows' mean mass, where it is clearly below.
         """
         mean, (origin, centre, _) = self.mean, self.keys
         level, offsets = self._average(anchors[..., None])[..., 0], [(mean * origin).sum(-1)]
-        if rule == "mean":
-            weights = mean[None]
-        else:
+        weights = mean[..., None, :, :]
+        if rule.counts_spread:
             variance = self._average(jnp.square(self.rows - mean[..., None, :, :]))
-            weights = jnp.stack([mean - variance * centre, variance / 2])
+            variance = variance * _TAILS if is_sampled else variance
+            weights = jnp.stack([mean - variance * centre, variance / 2], -3)
             offsets.append((variance * jnp.square(centre)).sum(-1) / 2)
-        if for_mass:
+        if is_sampled and rule.counts_spread:
             reach = jnp.where(self.has_say[..., None], self._reach(anchors), -jnp.inf)
             top = reach.max(-2, keepdims=True)
             below = (reach - top)[..., None]
             gap = jnp.log(self._average(jnp.exp(below))) - self._average(below)
             level -= jnp.maximum(gap[..., 0] - _ALLOWANCE, 0)
-        return self._test(
-            weights, jnp.where(self.has_say.any(-1)[..., None], level, jnp.inf), offsets
-        )
+        level = jnp.where(self.has_say.any(-1)[..., None], level, jnp.inf)
+        return self._test(weights, level[..., None, :], [x[..., None, :] for x in offsets])
 
     def probes(self, anchors: jax.Array, count: int) -> Test:
-        """Exact tests for the rows that are likeliest to want a key that their block does not.
-
-        They take the place of the 128 rows: the level is [..., count, H].
-        """
-        risk = self._reach(anchors) + _DEVIATIONS * jnp.sqrt(self.spread)
+        """Exact tests for the rows that are likeliest to want a key that their block does not."""
+        risk = self._reach(anchors) + _DEVIATIONS * jnp.sqrt(self._spread)
         risk = jnp.where(self.has_say[..., None], risk, -jnp.inf)
         risk, chosen = (x.swapaxes(-1, -2) for x in lax.top_k(risk.swapaxes(-1, -2), count))
         rows = jnp.take_along_axis(self.rows, chosen[..., None], -3, mode="promise_in_bounds")
@@ -141,10 +138,10 @@ class Blocks(NamedTuple):
         is_unused = risk == -jnp.inf
         rows = jnp.where(is_unused[..., None], 0, rows)
         offset = (rows * self.keys.origin[..., None, :, :]).sum(-1)
-        return self._test(rows[None], jnp.where(is_unused, jnp.inf, level), [offset])
+        return self._test(rows, jnp.where(is_unused, jnp.inf, level), [offset])
 
     @property
-    def spread(self) -> jax.Array:
+    def _spread(self) -> jax.Array:
         """[..., 128, H]: the variance, over the candidates, of a row's score less its block's."""
         away = self.rows - self.mean[..., None, :, :]
         return (jnp.square(away) * self.keys.variance[..., None, :, :]).sum(-1)
@@ -163,8 +160,3 @@ class Blocks(NamedTuple):
     def _average(self, x: jax.Array) -> jax.Array:
         share = 1 / jnp.maximum(self.has_say.sum(-1), 1).astype(jnp.float32)
         return jnp.where(self.has_say[..., None, None], x, 0).sum(-3) * share[..., None, None]
-
-
-def probe_theta(limit: jax.Array, by_budget: bool) -> jax.Array:
-    """A probe keeps a key that outweighs the budget; or that its 1/128 of the block would keep."""
-    return -jnp.log(limit) if by_budget else limit - math.log(BLOCK)

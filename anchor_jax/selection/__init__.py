@@ -1,0 +1,1 @@
+"""Which keys become stripes: the config, the rules, their estimates, and `select`."""

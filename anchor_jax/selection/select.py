@@ -1,0 +1,100 @@
+"""Selection, written once. A backend supplies the anchors, and one sweep over the keys."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from anchor_jax.pallas_kernels import sampling
+from anchor_jax.pallas_kernels.blocks import BLOCK
+from anchor_jax.selection.config import AnchorConfig, probes_of, with_defaults
+from anchor_jax.selection.estimate import Blocks
+from anchor_jax.selection.rule import RULES, Rule
+
+# Under a budget, a block keeps every key whose estimated weight, relative to its anchor, is over
+# `budget / _BLOCK_DIVISOR`; and a probe every key whose weight is over `budget / _PROBE_DIVISOR`.
+_BLOCK_DIVISOR, _PROBE_DIVISOR = 50.0, 4.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """What is known of it when tracing."""
+
+    rule: Rule
+    is_sampled: bool  # Under a budget, keys below the threshold are sampled, and not dropped.
+    probes: int
+
+    @classmethod
+    def of(cls, config: AnchorConfig) -> "Selection":
+        return cls(RULES[config.rule], with_defaults(config).budget is not None, probes_of(config))
+
+    @property
+    def planes(self) -> int:
+        """The bits of a key's code."""
+        return sampling.PLANES if self.is_sampled else 1
+
+
+class Tests(NamedTuple):
+    """What a sweep holds every key to. See `estimate.py` for a test, and `sampling.py` for a code.
+
+    A block has its pooled test first, and then one for each probe. A key's *margin* is its largest
+    `estimate - threshold` over all the tests of a group.
+    """
+
+    # float32 [..., blocks, terms, H, D]: one for each power of the key, then one for each probe.
+    weights: jax.Array
+    thresholds: jax.Array  # float32 [..., blocks, 1 + probes, H]
+    offsets: jax.Array | None  # Like the thresholds, under a soft cap.
+    seeds: jax.Array | None  # int32 [...], of each group's draws. None draws nothing.
+
+    @property
+    def powers(self) -> int:
+        return self.weights.shape[-3] - (self.thresholds.shape[-2] - 1)
+
+
+# Gives each key's code, as uint32 [..., H, planes, W]. Only those of candidates need be right.
+type Sweep = Callable[[Tests], jax.Array]
+
+
+def select(
+    selection: Selection,
+    blocks: Blocks,
+    anchors: jax.Array,
+    candidates: tuple[jax.Array, jax.Array],
+    limit: jax.Array,
+    sink_logits: jax.Array | None,
+    sweep: Sweep,
+) -> jax.Array:
+    """The stripes of some groups, as `sweep` gives them. `...` runs over the groups.
+
+    Args:
+        blocks: Rows [..., blocks, 128, H, D].
+        anchors: [..., blocks, 128, H], without the sink logits.
+        candidates: Each group's `low` and `high`, [...].
+        limit, sink_logits: Each head's theta or budget, and its logit. They broadcast to [..., H].
+    """
+    rule, limit = selection.rule, limit[..., None, None, :]
+    if sink_logits is not None:
+        anchors = rule.with_sink_logits(anchors, sink_logits[..., None, None, :])
+
+    if selection.is_sampled:
+        theta = jnp.log(_BLOCK_DIVISOR / limit)
+        probe_theta = jnp.log(_PROBE_DIVISOR / limit)
+        seeds = sampling.seeds_for(*candidates)
+    else:
+        theta = limit
+        probe_theta = limit - math.log(BLOCK)  # What its 1/128 of the block would keep.
+        seeds = None
+
+    tests = [(blocks.pooled(rule, anchors, is_sampled=selection.is_sampled), theta)]
+    if selection.probes:
+        tests.append((blocks.probes(anchors, selection.probes), probe_theta))
+    weights = jnp.concatenate([test.weights for test, _ in tests], -3)
+    thresholds = jnp.concatenate([test.thresholds(nats) for test, nats in tests], -2)
+    offsets = [test.offset for test, _ in tests if test.offset is not None]
+    return sweep(
+        Tests(weights, thresholds, jnp.concatenate(offsets, -2) if offsets else None, seeds)
+    )
