@@ -127,7 +127,7 @@ def checked_segments(ids: ArrayLike | None, shape: tuple[int, ...]) -> jax.Array
         )
     array = array.reshape(-1, shape[-1])
     array = whole_along_tokens(jnp.asarray(array)) if known is None else array
-    return run_starts(array[:, 1:] == array[:, :-1])
+    return run_starts(jnp.asarray(array[:, 1:] == array[:, :-1]))
 
 
 def checked_budgets(x: ArrayLike, heads: int) -> jax.Array:

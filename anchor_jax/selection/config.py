@@ -28,7 +28,7 @@ class AnchorConfig:
         theta: Drop a key whose estimate is more than this many nats below the anchor in every
             block of the group. Larger keeps more, and `inf` is dense attention.
         budget: Keep every key whose estimated weight, relative to the anchor, is over
-            `budget / 50`, and a sample of the fainter ones, weighted to stand for them all.
+            `budget / 40`, and a sample of the fainter ones, weighted to stand for them all.
             Smaller keeps more. Give `theta` or `budget`, not both. With neither, the variance rule
             has a budget of 0.015 and the mean rule a theta of 12.
         step: Blocks of 128 queries that share one set of stripes, from 1 to 32.

@@ -16,7 +16,7 @@ from anchor_jax.selection.rule import RULES, Rule
 
 # Under a budget, a block keeps every key whose estimated weight, relative to its anchor, is over
 # `budget / _BLOCK_DIVISOR`; and a probe every key whose weight is over `budget / _PROBE_DIVISOR`.
-_BLOCK_DIVISOR, _PROBE_DIVISOR = 50.0, 4.0
+_BLOCK_DIVISOR, _PROBE_DIVISOR = 40.0, 3.2
 
 
 @dataclasses.dataclass(frozen=True)

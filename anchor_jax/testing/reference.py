@@ -97,7 +97,7 @@ class Head:
                 assert theta is not None
                 for_blocks, for_probes = theta, theta - np.log(BLOCK)
             else:
-                for_blocks, for_probes = np.log(50 / budget), np.log(4 / budget)
+                for_blocks, for_probes = np.log(40 / budget), np.log(3.2 / budget)
             margins = self.margins(rule, start, positions, budget is not None).max(0) + for_blocks
             if probes:
                 probed = self.probed(rule, start, positions, probes, slack)

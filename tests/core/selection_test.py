@@ -75,11 +75,11 @@ class SamplingTest(parameterized.TestCase):
     def test_the_log_sum_exp_is_unbiased_where_a_theta_loses_much(self, length):
         budget = 0.1
         shares = kept_share(length, AnchorConfig(budget=budget))
-        # The candidates' mass is about the anchor's, so their sum's variance is under budget / 50.
-        deviation = np.sqrt(budget / 50)
+        # The candidates' mass is about the anchor's, so their sum's variance is under budget / 40.
+        deviation = np.sqrt(budget / 40)
         self.assertBetween(shares.std(), deviation / 10, 1.5 * deviation)
         self.assertAlmostEqual(shares.mean(), 1, delta=3 * deviation / np.sqrt(len(shares)))
-        self.assertLess(kept_share(length, AnchorConfig(theta=np.log(50 / budget))).mean(), 0.7)
+        self.assertLess(kept_share(length, AnchorConfig(theta=np.log(40 / budget))).mean(), 0.7)
 
     def test_many_faint_values_reach_the_output(self):
         query, key, value = with_first_key_at(np.full(4096, 10.0))
@@ -87,7 +87,7 @@ class SamplingTest(parameterized.TestCase):
         want = last_group(query, key, value, DENSE)[0]
         dropped, sampled = (
             np.linalg.norm(last_group(query, key, value, config)[0] - want)
-            for config in (AnchorConfig(theta=np.log(50 / 0.1)), AnchorConfig(budget=0.1))
+            for config in (AnchorConfig(theta=np.log(40 / 0.1)), AnchorConfig(budget=0.1))
         )
         self.assertLess(sampled, dropped / 4)
 
