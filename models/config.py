@@ -8,7 +8,7 @@ from typing import Any
 
 from anchor_jax.core.rope import ORIGINAL, Rope
 from anchor_jax.models import spellings
-from anchor_jax.models.families import FAMILIES
+from anchor_jax.models.families import FAMILIES, granite
 from anchor_jax.models.families.family import Family, LayerSpec, Table
 
 # Features that are not implemented. Each must be absent, null, false or zero.
@@ -24,15 +24,14 @@ _UNSUPPORTED = {
     "rope_interleaved": "interleaved RoPE",
     "dual_chunk_attention_config": "dual chunk attention",
 }
+_GRANITE = dict.fromkeys(granite.FACTORS, 1e6) | {"position_embedding_type": None}
 # Entries that only some families have, with the most that each may be.
 FAMILY_ENTRIES = {
     **dict.fromkeys(("query_pre_attn_scalar", "rope_local_base_freq"), 1e12),
     **dict.fromkeys(("sliding_window_pattern", "no_rope_layer_interval"), 2**30),
     **dict.fromkeys(("num_experts", "num_experts_per_tok", "decoder_sparse_step"), 4096),
     "moe_intermediate_size": 2**30,
-    **dict.fromkeys(("embedding_multiplier", "attention_multiplier"), 1e6),
-    **dict.fromkeys(("residual_multiplier", "logits_scaling"), 1e6),
-    "position_embedding_type": None,
+    **_GRANITE,
     **dict.fromkeys(("norm_topk_prob", "mlp_only_layers", "no_rope_layers"), None),
 }
 ACTIVATIONS = ("silu", "swish", "gelu_pytorch_tanh")
@@ -166,8 +165,7 @@ class LlamaConfig:
         if given.get("is_causal") not in (None, True):
             raise ValueError("config.json sets is_causal to false, and this attention is causal")
         names = {field.name for field in dataclasses.fields(cls)} - {"rope_theta", "rope_scaling"}
-        if "position_embedding_type" not in own:  # Other families' files may have it, unread.
-            names.remove("position_embedding_type")
+        names -= {*_GRANITE} - {*own}  # In another family's file, transformers ignores these.
         entries: Any = {x: family and family.defaults.get(x) for x in ("model_type", *_SIZES)}
         try:
             ours = family.read(given) if family else given

@@ -15,7 +15,7 @@ import jax
 import jaxlib.version
 from jax._src import lib  # JAX has no public way to ask which CUDA it uses.
 
-from anchor_jax import core, pallas_kernels
+from anchor_jax import core, pallas_kernels, selection
 
 # JAX's own Mosaic attention refuses a causal mask from CUDA 12.8.0 to 12.9.0, whose ptxas
 # miscompiles it. CUDA 12.9.1 has ptxas 12.9.86.
@@ -66,7 +66,7 @@ def driver_version() -> str:
 @functools.cache
 def source_digest() -> str:
     """Of the kernels, and of the code that drives them."""
-    folders = (Path(pallas_kernels.__file__).parent, Path(core.__file__).parent)
+    folders = (Path(*x.__path__) for x in (pallas_kernels, core, selection))
     files = [file for folder in folders for file in sorted(folder.rglob("*.py"))]
-    files.append(Path(__file__).with_name("driver.py"))
+    files += map(Path(__file__).with_name, ("driver.py", "tasks.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

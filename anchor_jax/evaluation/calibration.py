@@ -24,7 +24,7 @@ from anchor_jax.models.calibration import config_of, made_for
 from anchor_jax.models.decoder.forward import forward, logits_of
 from anchor_jax.models.decoder.strategy import Strategy
 from anchor_jax.models.runtime import prompts
-from anchor_jax.models.runtime.compiling import ModelJit
+from anchor_jax.models.runtime.compiling import PrefillJit
 from anchor_jax.op.attention import attend
 from anchor_jax.op.dense import dense_attention
 from anchor_jax.pallas_kernels.blocks import BLOCK
@@ -35,6 +35,7 @@ from anchor_jax.system import progress
 _MEASURED = np.array([-1.5, 0, 1, 1.75, 2.5, 3.25, 4, 4.75, 5.5, 7, 9, 16], np.float32)
 _NATS = np.arange(-1.5, 16.1, 0.125)
 _BUDGETS = np.array([float(f"{x:.2g}") for x in np.exp(-_NATS)])
+_PROBES = 4  # Under either rule, unless the model's setting says otherwise.
 _GROUPS = 4  # That the errors are measured on, evenly spread up to the last.
 _WINDOW, _WINDOWS = 512, 2  # The texts that the sensitivities are measured on.
 # A head's worst rows are rare, so one text flatters some heads. Each is charged this share of the
@@ -101,7 +102,9 @@ def check_model(config: LlamaConfig) -> None:
 def run(
     model: Llama, tokens: Any, density: float | None, max_kl: float | None, held_out: Any
 ) -> Calibrated:
-    config = by_budget(config_of(model.attention or AnchorConfig()))
+    base = config_of(model.attention or AnchorConfig())
+    probes = _PROBES if base.probes is None else base.probes
+    config = by_budget(dataclasses.replace(base, probes=probes))
     texts = [_checked(model, x) for x in (tokens, held_out) if x is not None]
     length = len(texts[0])
     check_request(length, config.step, density, max_kl)
@@ -270,7 +273,7 @@ def _fisher(model: Llama, tokens: jax.Array, key: jax.Array) -> jax.Array:
     return jnp.square(jax.grad(log_probability)(jnp.zeros(shape, jnp.float32))[..., 64:, :]).mean(3)
 
 
-@ModelJit
+@PrefillJit
 def _try_budgets(
     model: Llama, tokens: jax.Array, sensitivity: jax.Array, config: AnchorConfig
 ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
@@ -295,7 +298,5 @@ def _try_budgets(
         return out, [jnp.moveaxis(x, 0, 2).reshape(*x.shape[1:], *grid[0].shape) for x in found]
 
     counts = jnp.array([len(tokens)])
-    done = forward(
-        model, tokens[None], counts, strategy=Strategy(tried, sensitivity), is_prefill=True
-    )
+    done = forward(model, tokens[None], counts, strategy=Strategy(tried, sensitivity))
     return done.hidden[0], done.records

@@ -27,13 +27,22 @@ def decide(
     dense = fidelity.timed_prefill(model.with_attention(None), tokens, "dense")
     kl = fidelity.compare(model, tokens, sparse.hidden, dense.hidden)["kl"]
 
+    @functools.cache
+    def unrounded() -> jax.Array:
+        if model.product_dtype == model.dtype:
+            return dense.hidden
+        with progress.stage(f"Prefilling {len(tokens):,} tokens, dense, with float32 products"):
+            exact = with_weights(model.with_attention(None), {})
+            return fidelity.whole_prefill(exact, tokens)[0].block_until_ready()
+
     def cost_of(name: str) -> np.ndarray:
+        reference = unrounded()
         with progress.stage(f"Prefilling {len(tokens):,} tokens, dense, to see what {name} cost"):
             other = model.with_attention(None)
             other.implementation = None  # A named one may not take the other dtype.
             other = with_weights(other, _converted(model, name))
             hidden = fidelity.whole_prefill(other, tokens)[0].astype(model.dtype)
-            return np.array(fidelity.compare(model, tokens, hidden, dense.hidden)["kl"])
+            return np.array(fidelity.compare(model, tokens, hidden, reference)["kl"])
 
     # A 16-bit model is held against float32 only if it must be, since that doubles its weights.
     names = [_HALF] * (model.dtype == jnp.float32 or model.bits is not None)

@@ -15,7 +15,7 @@ from anchor_jax.models.calibration import config_of, warn_if_longer
 from anchor_jax.models.decoder.forward import forward, logits_of
 from anchor_jax.models.decoder.strategy import Strategy, has_dense_end, sparse
 from anchor_jax.models.runtime import cache as caches
-from anchor_jax.models.runtime.compiling import ModelJit
+from anchor_jax.models.runtime.compiling import PrefillJit
 from anchor_jax.op.attention import attend, attend_on, select
 from anchor_jax.op.dense import EVERYTHING
 from anchor_jax.pallas_kernels.blocks import BLOCK, pad_to
@@ -34,7 +34,7 @@ class Prefill:
     compile_seconds: float
 
 
-@ModelJit
+@PrefillJit
 def whole_prefill(model: Llama, tokens: jax.Array, limit: jax.Array | None = None) -> Any:
     """All the work of `model.prefill` on [T], keeping the hidden states and the densities too.
 
@@ -43,9 +43,7 @@ def whole_prefill(model: Llama, tokens: jax.Array, limit: jax.Array | None = Non
     config, counts = model.config, jnp.array([len(tokens)])
     cache = caches.empty(config, 1, len(tokens), model.dtype, model.mesh)
     strategy = None if model.attention is None else sparse(model, counts, limit)
-    hidden, cache, density = forward(
-        model, tokens[None], counts, cache, strategy=strategy, is_prefill=True
-    )
+    hidden, cache, density = forward(model, tokens[None], counts, cache, strategy=strategy)
     if density is None:
         density = jnp.ones((config.num_hidden_layers, 1, config.num_attention_heads), jnp.float32)
     return hidden[0], of_global_layers(model, density[:, 0]), logits_of(model, hidden[0, -1]), cache
@@ -148,7 +146,7 @@ class Judge:
         return best
 
 
-@ModelJit
+@PrefillJit
 def _with_recall(model: Llama, tokens: jax.Array) -> tuple[jax.Array, ...]:
     """The hidden states; and for each head its density, its rows' recall and its relative error.
 
@@ -175,7 +173,7 @@ def _with_recall(model: Llama, tokens: jax.Array) -> tuple[jax.Array, ...]:
         return out, (density, recall, jnp.sqrt(error / jnp.maximum(size, 1e-30)))
 
     hidden, _, records = forward(
-        model, tokens[None], counts, strategy=Strategy(both, own.per_layer), is_prefill=True
+        model, tokens[None], counts, strategy=Strategy(both, own.per_layer)
     )
     return hidden[0], *(x[:, 0] for x in records)
 

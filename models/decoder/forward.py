@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from anchor_jax.core.cache import KVCache
 from anchor_jax.core.mask import Mask
@@ -16,7 +15,6 @@ from anchor_jax.models.calibration import Calibration
 from anchor_jax.models.decoder import layers, long_rope
 from anchor_jax.models.decoder.parts import Linear, project, scaled
 from anchor_jax.models.decoder.strategy import Strategy, sparse
-from anchor_jax.pallas_kernels.blocks import BLOCK
 
 if TYPE_CHECKING:
     from anchor_jax.models.decoder.llama import Llama
@@ -42,16 +40,13 @@ def forward(
     recompute: bool = False,
     totals: jax.Array | None = None,
     last_only: bool = False,
-    is_prefill: bool = False,
 ) -> Pass:
     """Runs the first `counts` [B] of `tokens` [B, T], and puts them in `cache` if there is one.
 
     With `recompute`, a gradient keeps only each layer's input. `totals` [B] is how long the
     sequences will be, if later passes go on with them. With `last_only`, the hidden states are
-    [B, hidden], of each sequence's last token. With `is_prefill`, a pass of over 128 rows
-    multiplies in the model's `product_dtype`.
+    [B, hidden], of each sequence's last token.
     """
-    is_long_prefill = is_prefill and tokens.shape[1] > BLOCK
     if strategy is None and isinstance(model.attention, Calibration) and mode != "decode":
         strategy = sparse(model)
     axis = parallel.axis_of(model.mesh)
@@ -72,7 +67,6 @@ def forward(
             recompute=recompute,
             last_only=last_only,
             takes_shares=takes_shares,
-            product_dtype=model.product_dtype if is_long_prefill else model.dtype,
         ),
         model.mesh,
         (model_specs, whole, whole, whole, cache_specs, whole, by_head),
@@ -105,15 +99,14 @@ def _on_one_device(
     recompute: bool,
     last_only: bool,
     takes_shares: bool,
-    product_dtype: np.dtype,
 ) -> Pass:
     config, length = model.config, tokens.shape[1]
     axis = None if mode == "decode" else parallel.sequence_axis(model.mesh)
 
     def one_layer(carry: tuple[jax.Array, Any], scanned: Any) -> tuple[Any, Any]:
         (x, cache), (number, layer, given), records = carry, scanned, []
-        if product_dtype != x.dtype:
-            layer = layer.multiplying_in(product_dtype)
+        if model._is_rounding:
+            layer = layer.multiplying_in(jnp.bfloat16)
 
         def recorded(
             *arrays: jax.Array,

@@ -21,6 +21,7 @@ from anchor_jax.core.cache import KVCache
 from anchor_jax.models import calibration, tokenizer
 from anchor_jax.models.calibration import Calibration, Setting, config_of
 from anchor_jax.models.config import LlamaConfig, token_ids
+from anchor_jax.models.decoder import products
 from anchor_jax.models.decoder.forward import forward, logits_of
 from anchor_jax.models.decoder.layers import Layers
 from anchor_jax.models.decoder.parts import Linear, RMSNorm
@@ -89,7 +90,7 @@ class Llama(nnx.Module):
             implementation,
             mesh,
         )
-        self._rounds_products = False
+        self._may_round = self._is_rounding = False  # See `product_dtype`.
         self.norm = RMSNorm(weights, "norm", config)
         head = weights.get("lm_head.weight")
         self.lm_head = nnx.data(None if head is None else nnx.Param(head))
@@ -137,8 +138,7 @@ class Llama(nnx.Module):
         else:
             weights = tuned.load(source, config, dtype, mesh, stored)
         model = cls(config, weights, attention, implementation, mesh)
-        is_plain_float32 = dtype == jnp.float32 and model.bits is None
-        model._rounds_products = may_round and is_plain_float32 and hardware.is_faster_in_bfloat16()
+        model._may_round = may_round and dtype == jnp.float32 and hardware.is_faster_in_bfloat16()
         return model
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
@@ -190,13 +190,22 @@ class Llama(nnx.Module):
 
     @property
     def product_dtype(self) -> np.dtype:
-        """What a prefill of over 128 tokens rounds the operands of its layers' matmuls to.
+        """What a prefill rounds the operands of its layers' matmuls to.
 
-        It is `dtype`, but for a model that was loaded with neither a dtype nor `bits` on a CPU that
-        multiplies bfloat16 natively. Its sums, its residual stream and its cache stay in float32.
+        It is bfloat16 for a model that was loaded with no dtype on a CPU that multiplies it
+        natively, for as long as its matrices hold bfloat16 numbers. Its sums, its residual stream
+        and its cache stay in float32. Otherwise it is `dtype`.
         """
-        is_rounded = self._rounds_products and self.dtype == jnp.float32
-        return jnp.dtype(jnp.bfloat16) if is_rounded else self.dtype
+        may_round = self._may_round and self.dtype == jnp.float32
+        if may_round and products.fit_bfloat16(self.layers):
+            return jnp.dtype(jnp.bfloat16)
+        return self.dtype
+
+    def _rounding(self) -> "Llama":
+        """Inside a `PrefillJit`: the model whose passes multiply in bfloat16."""
+        other = copy.copy(self)
+        other._is_rounding = True
+        return other
 
     @property
     def bits(self) -> int | None:
@@ -281,6 +290,7 @@ def weights_of(model: Llama) -> checkpoint.Weights:
 
 
 def with_weights(model: Llama, changes: checkpoint.Weights) -> Llama:
+    """Its `product_dtype` is its `dtype`."""
     weights = weights_of(model) | changes
     return Llama(model.config, weights, model.attention, model.implementation, model.mesh)
 

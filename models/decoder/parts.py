@@ -83,8 +83,6 @@ class Linear(nnx.Module):
 
     def multiplying_in(self, dtype: DTypeLike) -> "Linear":
         """Rounds its weight now, and its inputs when it is called. Its sums keep their dtype."""
-        if self.has_small_terms or isinstance(self.weight, Quantized):
-            return self
         narrow = copy.copy(self)
         narrow.weight, narrow.rounds_inputs = nnx.Param(self.weight[...].astype(dtype)), True
         return narrow

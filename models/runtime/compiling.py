@@ -37,6 +37,27 @@ class ModelJit:
             return self._plain
         if not (isinstance(weight, jax.Array) and next(iter(weight.devices())).platform == "cpu"):
             return self._plain
-        if model.product_dtype == "float32":
+        return self._on_cpu(model)
+
+    def _on_cpu(self, model: Any) -> Any:
+        if model.dtype == "float32":
             return self._in_float32
         return self._in_bfloat16 if hardware.is_faster_in_bfloat16() else self._plain
+
+
+class PrefillJit(ModelJit):
+    """Of a function whose passes multiply in the model's `product_dtype`.
+
+    That depends on the weights' values, so under another `jit` they multiply in its `dtype`.
+    """
+
+    def __init__(self, function: Callable[..., Any], **keywords: Any) -> None:
+        @functools.wraps(function)
+        def rounding(model: Any, *arguments: Any) -> Any:
+            return function(model._rounding(), *arguments)
+
+        super().__init__(function, **keywords)
+        self._rounding = jax.jit(rounding, compiler_options=_CPU_BFLOAT16, **keywords)
+
+    def _on_cpu(self, model: Any) -> Any:
+        return self._rounding if model.product_dtype != model.dtype else super()._on_cpu(model)

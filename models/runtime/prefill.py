@@ -18,7 +18,7 @@ from anchor_jax.models.decoder.forward import Mode, forward, logits_of
 from anchor_jax.models.decoder.strategy import has_dense_end, sparse
 from anchor_jax.models.runtime import cache as caches
 from anchor_jax.models.runtime import prompts
-from anchor_jax.models.runtime.compiling import ModelJit
+from anchor_jax.models.runtime.compiling import PrefillJit
 from anchor_jax.pallas_kernels.blocks import BLOCK
 from anchor_jax.system import cluster
 from anchor_jax.system.processes import uninterrupted
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 _SCORED_ROWS = 64  # Of logits at a time.
 
 
-@functools.partial(ModelJit, static_argnames="mode", donate_argnames="cache")
+@functools.partial(PrefillJit, static_argnames="mode", donate_argnames="cache")
 def prefill_step(
     model: "Llama",
     tokens: jax.Array,
@@ -49,8 +49,7 @@ def prefill_step(
     """
     strategy = None if ends is None else sparse(model, ends)
     options: Any = {"mode": mode, "strategy": strategy, "totals": totals}
-    options |= dict.fromkeys(("last_only", "is_prefill"), targets is None)
-    hidden, longer, _ = forward(model, tokens, counts, cache, **options)
+    hidden, longer, _ = forward(model, tokens, counts, cache, **options, last_only=targets is None)
     assert longer is not None
     if targets is not None:
 

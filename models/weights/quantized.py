@@ -42,7 +42,9 @@ class Quantized:
         values = values.reshape(*like._scales.shape, -1)
         peaks = np.abs(values).max(-1)
         # A group of zeros still needs a grid to be tuned on.
-        peaks = np.where(peaks > 1e-30, peaks, np.maximum(peaks.mean(), 1e-30) if peaks.any() else 1)
+        peaks = np.where(
+            peaks > 1e-30, peaks, np.maximum(peaks.mean(), 1e-30) if peaks.any() else 1
+        )
         scales = (peaks / top_level(bits)).astype(jnp.bfloat16)
         levels = np.rint(values / scales.astype(np.float32)[..., None])
         return cls(_packed(levels, bits), scales)

@@ -10,7 +10,7 @@ from absl.testing import absltest
 
 from anchor_jax import AnchorConfig, backends
 from anchor_jax.backends.records import Records
-from anchor_jax.bench import balance, measure, op, report, suite
+from anchor_jax.bench import balance, lone_keys, measure, op, report, suite
 from anchor_jax.models import Llama
 from anchor_jax.selection.config import with_defaults
 from anchor_jax.system import processes
@@ -59,6 +59,14 @@ class BenchTest(absltest.TestCase):
             )
 
     @absltest.skipUnless(jax.default_backend() == "cpu", "PyTorch is the CPU's baseline")
+    def test_lone_keys_counts_the_far_pairs_and_those_that_are_lost(self):
+        query, key = np.zeros((2, 1024, 1, 4), np.float32)
+        query[..., 0], key[0, :, 0] = 2, 20  # Every row gives the sink a score of 20.
+        query[600, :, 1], key[200, :, 1], key[500, :, 1] = 2, 21, 21  # One is in the window.
+        for theta, lost in ((-9, 1), (np.inf, 0)):
+            counts = lone_keys.count(query, key, AnchorConfig(theta=theta, step=1))
+            self.assertEqual(counts.tolist(), [[1, lost]])
+
     def test_a_python_without_torch(self):
         python = support.scratch(self) / "python"
         python.write_text("#!/bin/sh\necho \"No module named 'torch'\" >&2; exit 1\n")
@@ -82,11 +90,14 @@ class BenchTest(absltest.TestCase):
     @absltest.skipUnless(jax.default_backend() == "cpu", "transformers is the CPU's baseline")
     def test_whole_model_beside_transformers(self):
         python = support.scratch(self) / "python"
-        python.write_text("#!/bin/sh\nwhile read _; do echo 0.25; done\n")
+        python.write_text(
+            "#!/bin/sh\nwhile read _; do [ $6 = bfloat16 ] && echo 0.25 || echo 1; done\n"
+        )
         python.chmod(0o755)
         flags = ("--model", support.tiny_folder(), "--tokens=64", "--torch-python", python)
         (row,) = support.command_json("bench", "--repeats=1", *flags)["results"]
         self.assertAlmostEqual(row["speedup_over_transformers"], 0.25 / row["seconds"])
+        self.assertEqual(row["transformers_dtype"], "bfloat16")
         self.assertIn("speedup over transformers", dict(report.table([row])))
 
     def test_whole_model_reaches_the_density(self):

@@ -160,7 +160,6 @@ class SpellingTest(parameterized.TestCase):
         ("granite", {"logits_scaling": 0}),
         ("granite4", {"num_local_experts": 8}),
         ("granite4", {"position_embedding_type": "alibi"}),
-        ("olmo3", {"residual_multiplier": 0.5}),
         ("phi3", {"is_causal": False}),
         ("phi3", {"attention_bias": True}),
     )
@@ -172,6 +171,10 @@ class SpellingTest(parameterized.TestCase):
     def test_mamba_layers_are_refused(self, kinds):
         with self.assertRaisesRegex(ValueError, "Mamba layers are not supported"):
             LlamaConfig.from_dict(config_file("granite4") | {"layer_types": kinds})
+
+    def test_granites_entries_change_nothing_in_another_family(self):
+        more = {"logits_scaling": 2.0, "position_embedding_type": "absolute"}
+        self.assertEqual(*map(LlamaConfig.from_dict, (support.TINY | more, support.TINY)))
 
     def test_yarn_as_transformers_reads_it(self):
         def rope(more, **top):
