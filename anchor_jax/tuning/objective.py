@@ -32,23 +32,40 @@ def loss(tuned: Weights, frozen: Llama, batch: Batch) -> jax.Array:
 def holding_loss(
     tuned: Weights, held: jax.Array | None, frozen: Llama, batch: Batch
 ) -> tuple[jax.Array, jax.Array | None]:
-    """`loss` on the `held` stripes, or on its own if None; and the planes of those that it used."""
+    """`loss` on the `held` stripes, or on its own if None; and those that it used, folded."""
     model = merge(tuned, frozen)
     if (setting := _sparsity(model, batch)) is None:
         return loss(tuned, frozen, batch), None
 
     def attend(query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask, given: Any) -> Any:
-        (planes, limit), implementation = given, model.implementation
+        (folded, limit), implementation = given, model.implementation
         shared: Any = {"key_value_seq_lengths": mask.stop, "implementation": implementation}
         shared["local_window_size"] = mask.sliding_window
         stripes = select(query, key, mask, config_of(setting), limit, None, implementation)
-        if planes is not None:  # Then the selection is dead code, and is not compiled.
-            stripes = dataclasses.replace(stripes, _planes=planes)
-        return anchor_attention(query, key, value, stripes=stripes, **shared), stripes._planes
+        if folded is None:
+            folded = _folded(stripes._planes)
+        else:  # Then the selection is dead code, and is not compiled.
+            stripes = dataclasses.replace(
+                stripes, _planes=_unfolded(folded, stripes._planes.shape[2])
+            )
+        return anchor_attention(query, key, value, stripes=stripes, **shared), folded
 
     strategy = Strategy(attend, (held, limits_of(model)))
     hidden, _, used = forward(model, batch.tokens, batch.counts, strategy=strategy)
     return _losses_of(model, hidden, batch).sum() / (batch.targets >= 0).sum(), used
+
+
+def _folded(planes: jax.Array) -> jax.Array:
+    """[B, N, groups, planes, W] in half as many groups, for sequences that start at 0.
+
+    Group g has no candidate past its own start, so the g-th from the end fits behind it, backwards.
+    """
+    return (planes | jnp.flip(planes, (2, 4)))[:, :, : (planes.shape[2] + 1) // 2]
+
+
+def _unfolded(folded: jax.Array, groups: int) -> jax.Array:
+    """Past its candidates, where no backend looks, a group keeps its partner's bits."""
+    return jnp.concatenate([folded, jnp.flip(folded[:, :, : groups // 2], (2, 4))], 2)
 
 
 @jax.jit

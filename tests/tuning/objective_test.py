@@ -110,8 +110,9 @@ class LossTest(absltest.TestCase):
         )
 
     def test_held_stripes_are_the_ones_used(self):
-        tuned, frozen = split(self.model.with_attention(AnchorConfig(theta=3.0)))
-        batch = data.stacked([example(1000, 16)], 1)
+        """In three groups, the middle one is folded onto itself."""
+        tuned, frozen = split(self.model.with_attention(AnchorConfig(budget=0.9)))
+        batch = data.stacked([example(1500, 16)], 1)
         loss = jax.jit(lambda held: objective.holding_loss(tuned, held, frozen, batch))
         own, words = loss(None)
         self.assertAlmostEqual(float(loss(words)[0]), float(own), places=5)
