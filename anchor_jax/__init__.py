@@ -11,7 +11,7 @@ from anchor_jax.selection.config import AnchorConfig
 if TYPE_CHECKING:
     from anchor_jax.nn import AnchorAttention, make_attention_fn
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "AnchorAttention",
     "AnchorConfig",

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from anchor_jax.models.decoder.parts import Linear
@@ -23,15 +24,8 @@ def _fits(weight: Any) -> bool:
     if isinstance(weight, jax.core.Tracer) or not isinstance(weight, jax.Array):
         return False
     if id(weight) not in _FITTING and weight.dtype == jnp.float32:
-        with jax.ensure_compile_time_eval():
-            if _has_16_bits(weight):
-                _FITTING[id(weight)] = weight
+        # On a CPU these are views, and one layer's matrix at a time bounds the temporaries.
+        matrices = (x for shard in weight.addressable_shards for x in np.asarray(shard.data))
+        if not any((x.view(np.uint32) << 16).any() for x in matrices):
+            _FITTING[id(weight)] = weight
     return id(weight) in _FITTING
-
-
-@jax.jit
-def _has_16_bits(weight: jax.Array) -> jax.Array:
-    def of_layer(matrix: jax.Array) -> jax.Array:
-        return (jax.lax.bitcast_convert_type(matrix, jnp.uint32) << 16 == 0).all()
-
-    return jax.lax.map(of_layer, weight).all()
