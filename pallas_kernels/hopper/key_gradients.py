@@ -92,9 +92,7 @@ def _body(
 
         return first, lax.fori_loop(first + 1, stop, extend, first + 1)
 
-    def one_strip(
-        tile: jax.Array, stop: jax.Array, biases: jax.Array | None, strip: jax.Array, sums: Any
-    ) -> Any:
+    def one_strip(tile: jax.Array, stop: jax.Array, strip: jax.Array, sums: Any) -> Any:
         (d_keys, d_values), row = sums, strip * _SIDE
         # A wgmma's descriptors are cheap to make, and would take registers if they were kept.
         keys, values = (resident.at[moves.afresh(jnp.int32(i))] for i in range(2))
@@ -108,8 +106,7 @@ def _body(
 
         squashed = scaling.squashed(options.scores((keys, queries)))
         entries = iota(_SIDE, PER_ROW)
-        scores = squashed if biases is None else squashed + along_rows(biases, _SIDE)
-        scores = moves.mask_before(scores, entries - work.lead(row, tile))
+        scores = moves.mask_before(squashed, entries - work.lead(row, tile))
         if refs.lows is not None:
             lows = along_columns(work.lows(row, _SIDE, tile, PER_COLUMN))
             scores = jnp.where(along_rows(entries, _SIDE) >= lows, scores, -jnp.inf)
@@ -132,11 +129,16 @@ def _body(
         empty = tuple(
             None if x is None else filled(resident.shape[1:], 0, jnp.float32) for x in outs
         )
-        biases = None if refs.biases is None else work.load_biases(tile, PER_ROW)
-        sums = lax.fori_loop(first, stop, functools.partial(one_strip, tile, stop, biases), empty)
+        sums = lax.fori_loop(first, stop, functools.partial(one_strip, tile, stop), empty)
 
         again = find_work()
         ids = again.in_bounds(again.load_ids(tile, PER_ROW), tile, PER_ROW)
+        if refs.biases is not None:
+            # A stripe's weight is a factor of its whole row, so the loop needs no register for it.
+            bits = again.load_biases(tile, PER_ROW) * scaling.factor
+            # A list's lead-in has sums of 0, and biases that may be NaN or huge.
+            weights = along_rows(jnp.where(bits < 32, jnp.exp2(bits), 0), resident.shape[2])
+            sums = tuple(None if x is None else x * weights for x in sums)
         for out, total, factor in zip(outs, sums, (scaling.scale, 1.0), strict=True):
             if out is not None:
                 moves.add_rows(out, again.batch, again.kv_head, ids, total * factor)
