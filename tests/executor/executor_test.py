@@ -44,7 +44,7 @@ class PlantedFaultTest(parameterized.TestCase):
 
     @parameterized.named_parameters(
         ("no_proxy_fence", "H100", "attend", r"fence\.proxy[^;]*;", "", 0, "no proxy fence"),
-        ("no_fence_in_selection", "H100", "weigh", r"fence\.proxy[^;]*;", "", 0, "no proxy fence"),
+        ("no_fence_in_selection", "H100", "select", r"fence\.proxy[^;]*;", "", 0, "no proxy fence"),
         ("no_wgmma_fence", "H100", "attend", r"wgmma\.fence[^;]*;", "", 0, "no wgmma.fence"),
         ("no_wait_for_a_free_slot", "H100", "attend", WAIT, PASSED, 1, "race|deadlock"),
         ("no_waits_at_all", "H100", "attend", WAIT, PASSED, 0, "race"),
@@ -53,7 +53,7 @@ class PlantedFaultTest(parameterized.TestCase):
         ("no_wait_for_keys", "H100", "score", r"cp\.async\.wait_all;", "", 0, "still be writing"),
         ("one_batch_too_few", "A100", "attend", "wait_group 0", "wait_group 1", 0, "be writing"),
         ("no_warpgroup_barrier", "A100", "attend", r"bar\.sync (%r\d+|1), 128;", "", 0, "race"),
-        ("no_block_barrier", "H100", "weigh", r"bar\.sync 0;", "", 0, "race"),
+        ("no_block_barrier", "H100", "select", r"bar\.sync 0;", "", 0, "race"),
         ("no_barrier_after_init", "H100", "attend", r"bar\.sync 0;", "", 0, "not be initialised"),
         ("count_too_low", "H100", "attend", r"(\+\d+\]), 128;", r"\1, 64;", 0, "race|deadlock"),
         ("count_too_high", "H100", "attend", r"(\+\d+\]), 128;", r"\1, 160;", 0, "deadlock"),
@@ -71,7 +71,7 @@ class PlantedFaultTest(parameterized.TestCase):
         (
             "gather_with_another_swizzle",
             "H100",
-            r"(cp\.async\.cg\S*) \[(%r\d+)([^;]*;)",
+            r"(cp\.async\.cg\S*) \[(%r\d+)(\+[^;]*;)",
             r"{ .reg .b32 at; xor.b32 at, \2, 16; \1 [at\3 }",
         ),
         ("ldmatrix_with_another_swizzle", "A100", r"(xor\.b32\s+%r\d+, %r\d+), 64;", r"\1, 96;"),
