@@ -34,9 +34,9 @@ from anchor_jax.selection import estimate
 from anchor_jax.selection.estimate import Blocks, Moments
 from anchor_jax.selection.select import Tests, select
 
-# A launch's lists have room for every key. They may take 512 MiB, or up to 2 GiB where less would
+# A launch's lists have room for every key. They may take 256 MiB, or up to 2 GiB where less would
 # leave a launch with too few lists to fill the GPU.
-_LIST_BYTES, _MOST_LIST_BYTES, _ENOUGH_LISTS = 1 << 29, 1 << 31, 512
+_LIST_BYTES, _MOST_LIST_BYTES, _ENOUGH_LISTS = 1 << 28, 1 << 31, 512
 
 
 class _Launch(NamedTuple):
