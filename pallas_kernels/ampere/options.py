@@ -29,7 +29,9 @@ class Options(options.Options):
     def offers(self, head_dim: int) -> Sequence[Tiling]:
         if head_dim == 256:  # On Blackwell, even these can spill a few registers.
             return (Tiling(64, 16, 2), Tiling(64, 16, 1))
-        return _TILINGS[head_dim > 64, self.major == 8]
+        # Before JAX 0.12, the stripes' biases make the widest spill on Ampere too.
+        has_room = self.major == 8 and (head_dim <= 64 or jax.__version_info__ >= (0, 12))
+        return _TILINGS[head_dim > 64, has_room]
 
     def lean(self, head_dim: int) -> Tiling | None:
         return Tiling(64, 64, 2 if head_dim <= 64 else 1) if head_dim < 256 else self.offers(256)[1]
