@@ -83,6 +83,7 @@ class Linear(nnx.Module):
 
     def multiplying_in(self, dtype: DTypeLike) -> "Linear":
         """Rounds its weight now, and its inputs when it is called. Its sums keep their dtype."""
+        assert isinstance(self.weight, nnx.Param)
         narrow = copy.copy(self)
         narrow.weight, narrow.rounds_inputs = nnx.Param(self.weight[...].astype(dtype)), True
         return narrow

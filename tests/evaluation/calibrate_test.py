@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import os
 from unittest import mock
 
@@ -115,6 +116,21 @@ class CommandTest(parameterized.TestCase):
         status, _, err = support.command(*flags, "--calibration", path)
         self.assertEqual(status, 1)
         self.assertIn("attention", err)
+
+    def test_a_run_that_version_1_started_with_summaries_resumes(self):
+        data = self.folder / "d.jsonl"
+        data.write_text('{"prompt": "a", "completion": "b"}')
+        for name, flags, recorded in (
+            ("plan", ("--calibration", PLAN), "calibration 036d9df88ab69b6f"),
+            ("theta", ("--theta=9",), "--rule variance --theta 9 --step 4 --summaries"),
+        ):
+            out = self.folder / name
+            command = ("tune", *self.model, "--train", data, "--out", out, "--steps=1", *flags)
+            support.command_json(*command)
+            record = json.loads((out / "run.json").read_text())
+            record["run"]["attention"] = recorded
+            (out / "run.json").write_text(json.dumps(record))
+            self.assertEqual(support.command_json(*command)["resumed_from"], 1)
 
     def test_plans_share_no_saved_answers(self):
         plan, other = Calibration.load(PLAN), self.folder / "other.json"
