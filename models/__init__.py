@@ -6,8 +6,8 @@ from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.conversation import Conversation
 from anchor_jax.models.decoder.llama import Llama
 from anchor_jax.models.runtime.generation import Generation, generate, stream
-from anchor_jax.models.runtime.prefix import Score, score
 from anchor_jax.models.runtime.sampling import checkpoint_sampling
+from anchor_jax.models.runtime.scoring import Score, score
 from anchor_jax.models.tokenizer import Tokenizer
 from anchor_jax.models.weights.quantized import Quantized
 

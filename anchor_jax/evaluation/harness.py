@@ -10,8 +10,8 @@ from anchor_jax.models import Calibration, Llama, Tokenizer
 from anchor_jax.models import tokenizer as tokenizing
 from anchor_jax.models.decoder.llama import checked_dtype
 from anchor_jax.models.runtime.generation import Request
-from anchor_jax.models.runtime.prefix import Prefix
 from anchor_jax.models.runtime.prompts import bucket
+from anchor_jax.models.runtime.scoring import Scorer
 from anchor_jax.selection.config import AnchorConfig
 from anchor_jax.system import progress
 
@@ -111,11 +111,11 @@ class HarnessModel(TemplateLM):
         )
 
     def _loglikelihood_tokens(self, requests: Any, **_: Any) -> list[tuple[float, bool]]:
-        prefix, found = Prefix(self._model), {}
+        scorer, found = Scorer(self._model), {}
         order = sorted(range(len(requests)), key=lambda i: requests[i][1])
         for i in progress.bar(order, "Scoring"):
             texts, context, continuation = requests[i]
-            score = prefix.score(self._fitted(context, len(continuation) - 1), continuation)
+            score = scorer.score(self._fitted(context, len(continuation) - 1), continuation)
             found[i] = float(score.logprobs.sum(dtype=float)), score.is_greedy
             if texts is not None:
                 self.cache_hook.add_partial("loglikelihood", texts, found[i])
@@ -127,7 +127,7 @@ class HarnessModel(TemplateLM):
             windows = utils.get_rolling_token_windows(
                 tokens, self.prefix_token_id, self.max_length, 1
             )
-            scores = (Prefix(self._model).score(*utils.make_disjoint_window(x)) for x in windows)
+            scores = (Scorer(self._model).score(*utils.make_disjoint_window(x)) for x in windows)
             found = sum(float(x.logprobs.sum(dtype=float)) for x in scores)
             self.cache_hook.add_partial("loglikelihood_rolling", (text,), found)
             return found
