@@ -32,7 +32,7 @@ def plot(rows: list[dict[str, Any]], title: str, path: Path) -> None:
     axes.invert_yaxis()
     axes.set(xlabel="speedup over the fastest dense causal attention", title=title)
     axes.legend()
-    figure.savefig(path)
+    plotting.save(figure, path)
 
 
 def _cells(row: dict[str, Any]) -> dict[str, str]:

@@ -30,8 +30,9 @@ class Steps:
                 result = processes.run_json(["anchor_jax", *arguments, "--json"], left)
         self.done.append({"step": name, **result})
         if self.folder is not None:
-            with (self.folder / "results.jsonl").open("a") as log:
-                print(json.dumps(self.done[-1]), file=log)
+            # One write, so that another run's lines fall between ours and not within them.
+            with (self.folder / "results.jsonl").open("ab") as log:
+                log.write(f"{json.dumps(self.done[-1])}\n".encode())
         return result
 
 

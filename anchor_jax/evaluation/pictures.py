@@ -23,7 +23,7 @@ def density_by_head(scores: dict[str, Any], title: str, path: Path) -> None:
     image = axes.imshow(np.transpose(scores["density_by_head"]), vmin=0, vmax=1, aspect="auto")
     axes.set(xlabel="layer", ylabel="query head", title=title)
     figure.colorbar(image, label="density")
-    figure.savefig(path)
+    plotting.save(figure, path)
 
 
 def error_by_head(scores: dict[str, Any], title: str, path: Path) -> None:
@@ -32,7 +32,7 @@ def error_by_head(scores: dict[str, Any], title: str, path: Path) -> None:
     image = axes.imshow(np.transpose(scores["error_by_head"]), vmin=0, aspect="auto", cmap="Reds")
     axes.set(xlabel="layer", ylabel="query head", title=title)
     figure.colorbar(image, label="relative error of the output")
-    figure.savefig(path)
+    plotting.save(figure, path)
 
 
 def error_by_position(by_length: dict[str, Any], title: str, path: Path) -> None:
@@ -43,7 +43,7 @@ def error_by_position(by_length: dict[str, Any], title: str, path: Path) -> None
         axes.stairs(scores["kl_by_block"], edges, label=f"{int(length):,} tokens")
     axes.set(xlabel="position", ylabel="KL from dense, nats", title=title)
     axes.legend()
-    figure.savefig(path)
+    plotting.save(figure, path)
 
 
 def needle_grid(by_length: dict[str, Any], title: str, path: Path) -> None:
@@ -64,7 +64,7 @@ def needle_grid(by_length: dict[str, Any], title: str, path: Path) -> None:
         axes.set(
             title=kind, xlabel="tokens", ylabel="the needle's depth" if kind == "dense" else ""
         )
-    figure.savefig(path)
+    plotting.save(figure, path)
 
 
 def against_density(results: dict[str, Any], title: str, setting: str, path: Path) -> None:
@@ -87,7 +87,7 @@ def against_density(results: dict[str, Any], title: str, setting: str, path: Pat
     left.set(xlabel="density", ylabel="attention mass lost (1 - recall)", yscale="log")
     right.set(xlabel="density", ylabel="KL of the logits from dense, nats", yscale="log")
     figure.legend(loc="outside right center")
-    figure.savefig(path)
+    plotting.save(figure, path)
 
 
 def attention_map(saved: Activations, setting: Setting, path: Path) -> None:
@@ -145,4 +145,4 @@ def attention_map(saved: Activations, setting: Setting, path: Path) -> None:
     left.set(xlabel="key", ylabel="query", title="Dense attention (log scale)")
     right.set(xlabel="key", title=f"Computed: {density:.0%} of the pairs, {recall:.1%} of the mass")
     right.legend()
-    figure.savefig(path)
+    plotting.save(figure, path)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from anchor_jax.system import cluster
+from anchor_jax.system import cluster, staging
 
 MOST_BYTES, MOST_LINE, MOST_DEPTH = 512 << 20, 8_000_000, 100
 
@@ -87,12 +87,8 @@ def string_field(place: str, record: dict[str, Any], name: str) -> str:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    with staging.replacing(path) as staged:
+        staged.write_bytes(data)
 
 
 def write_json(path: Path, content: Any) -> None:

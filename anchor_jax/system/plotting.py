@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from anchor_jax.system import terminal
+from anchor_jax.system import staging, terminal
 
 
 def figure(width: float, height: float) -> Any:
@@ -12,6 +12,11 @@ def figure(width: float, height: float) -> Any:
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError("plots need matplotlib: pip install matplotlib") from error
     return Figure(figsize=(width, height), dpi=110, layout="constrained")
+
+
+def save(figure: Any, path: Path) -> None:
+    with staging.replacing(path) as staged:
+        figure.savefig(staged, format=path.suffix[1:].lower())
 
 
 def as_text(text: str) -> str:

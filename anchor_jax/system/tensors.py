@@ -1,14 +1,14 @@
 """Safetensors files, and hashes of arrays."""
 
 import hashlib
-import os
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
+
+from anchor_jax.system import staging
 
 
 def open_file(path: Path) -> Any:
@@ -20,21 +20,13 @@ def open_file(path: Path) -> Any:
 
 def write(path: Path, tensors: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
     """Atomically, and with no copy of the tensors as bytes."""
-    # A folder, since the library has a temporary file of its own, which a kill would leave behind.
-    staged = path.with_name(f".{path.name}.partial") / path.name
-    staged.parent.mkdir(exist_ok=True)
+    # The library would write the bytes of a view as they lie.
+    whole = {name: np.require(x, requirements="C") for name, x in tensors.items()}
     try:
-        # The library would write the bytes of a view as they lie.
-        whole = {name: np.require(x, requirements="C") for name, x in tensors.items()}
-        safetensors.numpy.save_file(whole, staged, metadata)
-        staged.chmod(staged.parent.stat().st_mode & 0o666)  # The library ignores the umask.
-        with staged.open("r+b") as file:
-            os.fsync(file.fileno())
-        staged.replace(path)
+        with staging.replacing(path) as staged:
+            safetensors.numpy.save_file(whole, staged, metadata)
     except safetensors.SafetensorError as error:
         raise OSError(f"{path} could not be written: {error}") from error
-    finally:
-        shutil.rmtree(staged.parent, ignore_errors=True)
 
 
 def read(path: Path, name: str) -> np.ndarray:

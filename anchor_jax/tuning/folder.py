@@ -14,7 +14,7 @@ from anchor_jax.models import Llama, tokenizer
 from anchor_jax.models.decoder.llama import read_config, weights_of
 from anchor_jax.models.hub import Source
 from anchor_jax.models.weights import tuned
-from anchor_jax.system import files
+from anchor_jax.system import files, staging
 
 _RUN, _LOCK = "run.json", ".lock"
 _SAMPLE = 2**16  # Bytes.
@@ -97,7 +97,7 @@ def _check_owner(folder: Path, run: Mapping[str, Any]) -> None:
     if not folder.exists():
         return
     if not (folder / _RUN).is_file():
-        if {path.name for path in folder.iterdir()} - {_LOCK, f".{_RUN}.partial"}:
+        if set(folder.iterdir()) - {folder / _LOCK, *staging.stages_of(folder / _RUN)}:
             raise ValueError(f"{folder} is not empty, and holds no run; choose another --out")
         return
     record = Source.of(folder).json(_RUN)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
 import jax
 import numpy as np
 from jax.typing import DTypeLike
@@ -15,6 +16,7 @@ from anchor_jax.models.weights.quantized import Quantized
 from anchor_jax.system import files, tensors
 
 _SHARD_BYTES = 2 * 10**9  # The host holds one file's tensors at a time.
+_LOCK = ".saving"
 
 
 # A stored tensor's parts, in the order of its rows: each one's name, and its place in that stack.
@@ -36,10 +38,23 @@ def check_can_save(folder: Path, weights: Weights) -> None:
 
 
 def save(folder: Path, config: LlamaConfig, weights: Weights, dtype: DTypeLike) -> None:
-    """`config.json` comes last, so a folder that was left half written does not load."""
+    """`config.json` comes last, so a folder that was left half written does not load.
+
+    Of two processes that save into one folder, the second is refused: their files must not mix.
+    """
     check_can_save(folder, weights)
     entries = config.to_dict() | {"dtype": np.dtype(dtype).name}
     folder.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(folder / _LOCK):
+        try:
+            check_can_save(folder, weights)
+            _write_weights(folder, config, weights, dtype)
+            files.write_json(folder / "config.json", entries)
+        finally:
+            (folder / _LOCK).unlink(missing_ok=True)
+
+
+def _write_weights(folder: Path, config: LlamaConfig, weights: Weights, dtype: DTypeLike) -> None:
     shards = list(_shards(config, np.dtype(dtype).itemsize))
     places: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
@@ -54,7 +69,6 @@ def save(folder: Path, config: LlamaConfig, weights: Weights, dtype: DTypeLike) 
         files.write_json(
             folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": places}
         )
-    files.write_json(folder / "config.json", entries)
 
 
 def stored_tensors(config: LlamaConfig) -> dict[str, _Parts]:
