@@ -62,14 +62,38 @@ class KVCache:
         return dataclasses.replace(self, lengths=jnp.clip(wanted.astype(np.int32), 0, self.lengths))
 
     def save(self, path: str | os.PathLike[str], model: Any) -> None:
-        """One safetensors file, which only the `model` that filled this cache can load."""
+        """One safetensors file, which only the `model` that filled this cache can load.
+
+        It holds each sequence up to its length, and nothing that `truncate` cut off.
+        """
         check_alive(self)
-        cache_file.write(Path(path).expanduser(), arrays_of(self), model)
+        arrays = arrays_of(self)
+        if not hasattr(model, "_placed"):  # A `Llama` grows a cache; a layer needs the room.
+            arrays["capacity"] = np.array(self.capacity, np.int32)
+        cache_file.write(Path(path).expanduser(), arrays, model)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], model: Any) -> "KVCache":
-        """Refuses a file from other weights, or from a `Llama` with another config or attention."""
-        return from_arrays(cache_file.read(Path(path).expanduser(), model), model)
+    def load(
+        cls, path: str | os.PathLike[str], model: Any, *, capacity: int | None = None
+    ) -> "KVCache":
+        """Refuses a file from other weights or other settings.
+
+        Args:
+            model: The `Llama`, the `AnchorAttention` or your own module that filled the cache.
+            capacity: By default the saved cache's. A `Llama`'s fits its tokens, and grows.
+        """
+        arrays = cache_file.read(Path(path).expanduser(), model)
+        held = arrays["keys"].shape[2]
+        if capacity is None:
+            capacity = int(arrays.get("capacity", held))
+        elif not isinstance(capacity, int | np.integer) or capacity < held:
+            raise ValueError(
+                f"capacity must be an integer of at least {held}, to hold {path}, got {capacity!r}"
+            )
+        room = [(0, 0), (0, 0), (0, capacity - held), (0, 0), (0, 0)]
+        for name in ("keys", "values"):
+            arrays[name] = np.pad(arrays[name], room)
+        return from_arrays(arrays, model)
 
 
 def arrays_of(cache: KVCache) -> dict[str, np.ndarray]:

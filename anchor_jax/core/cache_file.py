@@ -3,16 +3,16 @@
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
+from anchor_jax.core import identity
 from anchor_jax.system import tensors
 
 _FORMAT, _VERSION = "anchor-jax cache", "2"
 
 
 def write(path: Path, arrays: dict[str, np.ndarray], model: Any) -> None:
-    if path.exists():
+    if path.exists() and not (path.is_file() and path.stat().st_size == 0):
         _opened(path)  # Only a cache may be replaced.
     about = {"format": _FORMAT, "version": _VERSION, "sha256": _digest(arrays)}
     tensors.write(path, arrays, about | _identity(model))
@@ -23,16 +23,27 @@ def read(path: Path, model: Any) -> dict[str, np.ndarray]:
         about = file.metadata()
         if about["version"] == "1":
             about = _from_version_1(about)
-        for name, ours in _identity(model).items():
-            if about.get(name) != ours:
-                raise ValueError(
-                    f"{path} was made by a model that differs in its {name}; "
-                    "prefill again, into another file"
-                )
+        if difference := _difference(about, _identity(model)):
+            raise ValueError(
+                f"{path} was made by a model that differs in its {difference}; "
+                "prefill again, into another file"
+            )
         arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
     if _digest(arrays) != about.get("sha256"):
         raise ValueError(f"{path} is damaged: its contents do not match their hash; delete it")
     return arrays
+
+
+def _difference(about: dict[str, str], ours: dict[str, str]) -> str | None:
+    """Names what keeps a model with the identity `ours` from using a file, if anything does."""
+    for name, value in ours.items():
+        if name != "settings" and about.get(name) != value:
+            return name
+    if "settings" not in ours or about["version"] == "1":  # That knows a module by its weights.
+        return None
+    lines = set(about.get("settings", "").splitlines()) ^ set(ours["settings"].splitlines())
+    places = sorted({line.rpartition(" ")[0] for line in lines})
+    return f"settings: {', '.join(places[:4])}" if places else None
 
 
 def _from_version_1(about: dict[str, str]) -> dict[str, str]:
@@ -61,15 +72,12 @@ def _opened(path: Path) -> Any:
 
 
 def _identity(model: Any) -> dict[str, str]:
-    """A `Llama` has its own. Any other module is known by its arrays."""
+    """A `Llama` has its own. Any other module is known by its arrays and its static values."""
     if hasattr(model, "_identity"):
         return model._identity()
-    leaves = jax.tree.leaves(model)
-    if not leaves or not all(isinstance(x, jax.Array | np.ndarray) for x in leaves):
-        raise TypeError(
-            f"model must be the module that fills the cache, got {type(model).__name__}"
-        )
-    return {"weights": tensors.digest(leaves)}
+    weights = identity.weights_of(model)
+    lines = (f"{place} {digest}" for place, digest in identity.settings_of(model).items())
+    return {"weights": weights, "settings": "\n".join(lines)}
 
 
 def _digest(arrays: dict[str, np.ndarray]) -> str:
