@@ -3,6 +3,7 @@
 import re
 
 import chex
+import numpy as np
 from absl.testing import absltest, parameterized
 from flax import nnx
 
@@ -28,8 +29,17 @@ class DocsTest(parameterized.TestCase):
         for example in examples:
             example = example.replace("[:27000]", "[:300]")  # Its tokens are bytes.
             exec(example.replace(support.SMOLLM2, support.tiny_folder()), names)
+        if page == "README.md":
+            self.check_layer(names["layer"], names["y"])
         if page == "docs/models.md":
             self.check_upgrade(names["upgraded"])
+
+    def check_layer(self, layer, y):
+        """It takes an input and nothing more, and is Flax's own causal layer on a short one."""
+        chex.assert_tree_all_finite(y)
+        x = np.random.default_rng(0).normal(size=(1, 16, 512)).astype(np.float32)
+        stock = nnx.MultiHeadAttention(8, 512, decode=False, precision="highest", rngs=nnx.Rngs(0))
+        chex.assert_trees_all_close(layer(x), stock(x, is_causal=True), atol=1e-2)
 
     def check_upgrade(self, upgraded):
         """Each part of a layer used to lie directly under `layers`, by its checkpoint's name."""

@@ -1,37 +1,50 @@
 """The op as the `attention_fn` of Flax's own attention modules."""
 
-import math
+import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from anchor_jax import backends
 from anchor_jax.backends import Implementation
-from anchor_jax.core.mask import run_starts
 from anchor_jax.core.online_softmax import precision_for
+from anchor_jax.nn import flax_mask
 from anchor_jax.op import checks
 from anchor_jax.op.attention import anchor_attention
-from anchor_jax.op.sharding import whole_along_tokens
 from anchor_jax.selection.config import AnchorConfig, with_defaults
+
+type _Function = Callable[..., jax.Array]
 
 
 def make_attention_fn(
-    config: AnchorConfig = AnchorConfig(), implementation: Implementation = None
+    config: AnchorConfig = AnchorConfig(),
+    implementation: Implementation = None,
+    *,
+    is_causal: bool = False,
 ) -> Callable[..., jax.Array]:
-    """A causal `attention_fn` for the stock NNX and Linen attention modules.
+    """An `attention_fn` for the stock NNX and Linen attention modules, where they are causal.
 
-        nnx.MultiHeadAttention(8, 512, attention_fn=make_attention_fn(), decode=False, rngs=rngs)
+        attention_fn = make_attention_fn(is_causal=True)
+        nnx.MultiHeadAttention(8, 512, attention_fn=attention_fn, decode=False, rngs=rngs)
 
-    It takes a causal mask, with or without padding and segments, and is causal given none. A row
-    whose own key is masked is padding, and comes out as zeros. Any other mask raises; under `jit`,
-    where it cannot, that sequence comes out as NaN. One row over many keys, which is decoding, is
-    dense and takes any mask. A bias, active dropout, or a request for the attention weights raises.
+    Something must say that a call is causal: its mask, its `is_causal`, or `is_causal` here. A mask
+    may add padding and segments. A row whose own key is masked is padding, and comes out as zeros.
+    Any other mask raises; under `jit`, where only its values tell, that sequence comes out as NaN.
+    One row over many keys, which is decoding, is dense and sees what its mask says. A bias, active
+    dropout, or a request for the attention weights raises.
+
+    Args:
+        config, implementation: As in `anchor_attention`.
+        is_causal: Every call is causal, whatever its mask.
     """
     with_defaults(config)
     backends.check_name(implementation)
+    if not isinstance(is_causal, bool):
+        raise TypeError(f"is_causal must be True or False, got {is_causal!r}")
+    is_always_causal = is_causal
+    op = functools.partial(anchor_attention, config=config, implementation=implementation)
 
     # Linen passes only the arguments named here, so naming one is what lets it be refused.
     def attention_fn(
@@ -39,20 +52,20 @@ def make_attention_fn(
         key: jax.Array,
         value: jax.Array,
         bias: jax.Array | None = None,
-        mask: jax.Array | None = None,
+        mask: ArrayLike | None = None,
         *,
         dropout_rate: float = 0.0,
         deterministic: bool = False,
         dtype: DTypeLike | None = None,
-        module: Any = None,
-        qk_attn_weights_einsum: Any = None,
-        attn_weights_value_einsum: Any = None,
-        dropout_rng: Any = None,
+        module: object = None,
+        qk_attn_weights_einsum: object = None,
+        attn_weights_value_einsum: object = None,
+        dropout_rng: object = None,
         broadcast_dropout: bool = True,
-        precision: Any = None,
+        precision: object = None,
         is_causal: bool = False,
-        input_positions: jax.Array | None = None,
-        rope: Callable[..., jax.Array] | None = None,
+        input_positions: ArrayLike | None = None,
+        rope: _Function | None = None,
     ) -> jax.Array:
         del dropout_rng, broadcast_dropout, precision
         if bias is not None:
@@ -69,88 +82,110 @@ def make_attention_fn(
             )
         if qk_attn_weights_einsum is not None or attn_weights_value_einsum is not None:
             raise ValueError("anchor attention does its own matmuls; pass no custom einsum")
-        length, keys = query.shape[-3], key.shape[-3]
-        is_decoding = length == 1 < keys and mask is not None
-        if length != keys and not is_decoding:
+        if input_positions is not None and rope is None:
             raise ValueError(
-                f"this attention_fn is for self-attention and decode=True, got {length} queries "
-                f"and {keys} keys; use anchor_attention with q_offset"
+                "input_positions are for a rotation, and this attention_fn has none; use "
+                "functools.partial(make_attention_fn(...), rope=nnx.RoPE()), or pass no positions"
             )
+        _check_shapes(query, key, value, has_mask=mask is not None)
+
         if rope is not None:
             query, key = _rotated(rope, query, key, input_positions)
-        dtype = dtype or jnp.result_type(query, key, value)
+        if mask is not None:
+            mask = flax_mask.with_all_axes(mask, query.shape, key.shape[-3])
         # Flax allows any number of batch axes.
-        flat: Any = [x.astype(dtype).reshape(-1, *x.shape[-3:]) for x in (query, key, value)]
-        options: Any = {"config": config, "implementation": implementation}
-        if mask is None:
-            return anchor_attention(*flat, **options).reshape(query.shape)
-        mask = _flat_mask(mask, query.shape, keys)
-        if is_decoding:
-            with jax.default_matmul_precision(precision_for(dtype).name.lower()):
-                out = jax.nn.dot_product_attention(flat[0], flat[1], flat[2], mask=mask)
-            return out.reshape(query.shape)
-        return _masked(flat, mask, is_causal, options).reshape(query.shape)
+        batch = query.shape[:-3]
+        dtype = dtype or jnp.result_type(query, key, value)
+        arrays = [flax_mask.per_sequence(x.astype(dtype), batch) for x in (query, key, value)]
+        if mask is not None and query.shape[-3] != key.shape[-3]:
+            out = _decoded(*arrays, mask=flax_mask.per_sequence(mask, batch))
+        else:
+            out = _attended(op, arrays, mask, batch, is_always_causal or bool(is_causal))
+        return out.reshape(query.shape)
 
     return attention_fn
 
 
+def _check_shapes(query: jax.Array, key: jax.Array, value: jax.Array, has_mask: bool) -> None:
+    shapes = [x.shape for x in (query, key, value)]
+    if any(len(shape) < 3 or shape[:-3] != query.shape[:-3] for shape in shapes):
+        raise ValueError(
+            "query, key and value must be [*batch, length, heads, head size], with the same batch "
+            f"axes, got {shapes}"
+        )
+    length, keys = query.shape[-3], key.shape[-3]
+    is_decoding = length == 1 and has_mask
+    if length != keys and not is_decoding:
+        raise ValueError(
+            f"this attention_fn is for self-attention and decode=True, got {length} queries "
+            f"and {keys} keys; use anchor_attention with q_offset"
+        )
+
+
 def _rotated(
-    rope: Callable[..., jax.Array], query: jax.Array, key: jax.Array, positions: jax.Array | None
+    rope: _Function, query: jax.Array, key: jax.Array, positions: ArrayLike | None
 ) -> list[jax.Array]:
-    """`rope` takes [..., T, D], as `nnx.RoPE` does."""
+    """`rope` gets one head's [T, D] and its [T] positions: `nnx.RoPE` takes no batch of those."""
     if query.shape[-3] != key.shape[-3]:
         raise ValueError(
             "with decode=True the module's cache holds keys that are not rotated, so rope cannot "
             "be used; AnchorAttention(rope_theta=...) decodes with a rotation"
         )
-    if positions is not None and positions.ndim == query.ndim - 1:  # Flax's has a head axis.
-        return [jax.vmap(rope, (-2, -1), -2)(x, positions) for x in (query, key)]
-    return [jax.vmap(rope, (-2, None), -2)(x, positions) for x in (query, key)]
+    if positions is not None:
+        positions = _position_of_each_row(positions, query)
+    rotate = jax.vmap(rope, in_axes=(1, None), out_axes=1)  # Over the heads.
+    for _ in query.shape[:-3]:
+        rotate = jax.vmap(rotate)
+    return [rotate(x, positions) for x in (query, key)]
 
 
-def _flat_mask(mask: Any, shape: tuple[int, ...], keys: int) -> jax.Array:
-    """bool [B, N or 1, T, S]."""
-    *batch, length, heads, _ = shape
-    wanted = (*batch, heads, length, keys)
-    given = (1,) * (len(wanted) - jnp.ndim(mask)) + jnp.shape(mask)
-    if len(given) > len(wanted) or any(x not in (1, y) for x, y in zip(given, wanted, strict=True)):
-        raise ValueError(f"mask must broadcast to {wanted}, got {jnp.shape(mask)}")
-    full = jnp.broadcast_to(jnp.asarray(mask) != 0, (*batch, given[-3], length, keys))
-    return full.reshape(math.prod(batch), *full.shape[-3:])
+def _position_of_each_row(positions: ArrayLike, query: jax.Array) -> jax.Array:
+    """[*batch, T], split over the devices as `query` is, which `vmap` asks."""
+    wanted, given = query.shape[:-2], jnp.shape(positions)
+    fits = all(x in (1, y) for x, y in zip(given[::-1], wanted[::-1], strict=False))
+    if not fits or len(given) > len(wanted) or given[-1:] != wanted[-1:]:
+        raise ValueError(f"input_positions must have shape {wanted} or {wanted[-1:]}, got {given}")
+    each, sharding = jnp.broadcast_to(positions, wanted), jax.typeof(query).sharding
+    if not sharding.mesh.explicit_axes:
+        return each
+    return jax.reshard(each, sharding.update(spec=jax.P(*sharding.spec[:-2])))
 
 
-def _masked(arrays: Any, mask: jax.Array, is_causal: bool, options: Any) -> jax.Array:
-    segments, is_real, is_expressed = _read(mask, bool(is_causal))
+def _decoded(query: jax.Array, key: jax.Array, value: jax.Array, mask: jax.Array) -> jax.Array:
+    with jax.default_matmul_precision(precision_for(query.dtype).name.lower()):
+        return jax.nn.dot_product_attention(query, key, value, mask=mask != 0)
+
+
+def _attended(
+    op: _Function,
+    arrays: list[jax.Array],
+    mask: jax.Array | None,
+    batch: tuple[int, ...],
+    is_causal: bool,
+) -> jax.Array:
+    """Self-attention over query, key and value [B, T, heads, D]."""
+    length = arrays[0].shape[1]
+    if not is_causal and (mask is None or mask.shape[-2:] != (length, length)):
+        given = "no mask" if mask is None else f"a mask of shape {mask.shape}"
+        raise ValueError(
+            f"anchor attention is causal, and with {given} this layer would see later keys. If it "
+            "is meant to be causal, use make_attention_fn(is_causal=True), or give the call "
+            "is_causal=True or a causal mask. If not, keep Flax's own attention in this layer."
+        )
+    if mask is None:
+        return op(*arrays)
+
+    segments, is_real, is_expressed = flax_mask.read(mask, batch, length, is_causal)
     known = checks.known_value(is_expressed)
     if known is not None and not known.all():
         raise ValueError(
             f"anchor attention cannot express the mask of sequence {known.argmin()}. It takes "
-            "True or 1 where a key is seen: make_causal_mask, or is_causal=True, combined with "
-            "padding at either end and with segments that are runs of equal ids, alike in all "
-            "heads. For a band, use AnchorAttention(local_window_size=...)."
+            "True or 1 where a key is seen, and 0 elsewhere: make_causal_mask, or is_causal=True, "
+            "combined with padding at either end and with segments that are runs of equal ids, "
+            "alike in all heads. For a band, use AnchorAttention(local_window_size=...)."
         )
-    if known is not None and not segments.any():
-        segments = None
-    out = anchor_attention(*arrays, segment_ids=segments, **options)
+    is_one_segment = known is not None and not segments.any()
+    out = op(*arrays, segment_ids=None if is_one_segment else segments)
     # A product, so that the gradients are NaN too.
     spoilt = jnp.where(is_expressed, 1, jnp.nan).astype(out.dtype)[:, None, None, None]
     return jnp.where(is_real[..., None, None], out, 0) * spoilt
-
-
-@jax.jit(static_argnums=1)
-def _read(mask: jax.Array, is_causal: bool) -> Any:
-    """Segment ids, the real rows, and whether those say all that each sequence's mask says.
-
-    A position that cannot see itself is padding: no row may see it, and it is a segment alone.
-    """
-    ids = jnp.arange(mask.shape[-1])
-    is_past = ids[None] <= ids[:, None]
-    mask = mask & is_past[None, None] if is_causal else mask
-    is_real, continues = (
-        whole_along_tokens((mask[:, 0] & (ids[None] == ids[:, None] - back)[None]).any(-1))
-        for back in (0, 1)
-    )
-    segments = run_starts((is_real & continues)[:, 1:])
-    wanted = (is_past[None] & (ids[None, None] >= segments[..., None]))[:, None]
-    is_right = (~is_real[:, None, :, None] | (mask == wanted)) & (~mask | is_real[:, None, None])
-    return segments, is_real, is_right.all((1, 2, 3))
