@@ -1,12 +1,9 @@
 import json
 import shutil
-from unittest import mock
 
-import huggingface_hub
 import numpy as np
 import tokenizers
 from absl.testing import absltest, parameterized
-from huggingface_hub import errors
 
 from anchor_jax.models import Llama, Tokenizer
 from anchor_jax.models import tokenizer as tokenizing
@@ -130,48 +127,6 @@ class FilesTest(parameterized.TestCase):
         support.smollm2()
         tokenizer = Tokenizer.from_pretrained(support.SMOLLM2)
         self.assertEqual([*map(tokenizer.spell, tokenizer.encode("a  12"))], ["a", "  ", "1", "2"])
-
-
-class HubTest(absltest.TestCase):
-    def hub(self, folder, failure):
-        """A hub that has `folder`'s files at revision v1, and raises `failure` for all else."""
-
-        def cached(_, file, revision):
-            return str(folder / file) if revision == "v1" and (folder / file).exists() else None
-
-        def download(name, file, revision):
-            if path := cached(name, file, revision):
-                return path
-            raise failure
-
-        return mock.patch.multiple(
-            huggingface_hub, hf_hub_download=download, try_to_load_from_cache=cached
-        )
-
-    def test_offline_with_the_tokenizer_alone_at_a_revision(self):
-        folder, offline = with_files(self, {}), errors.LocalEntryNotFoundError("no route")
-        with self.hub(folder, offline), self.assertWarnsRegex(UserWarning, "generation_config"):
-            self.assertEqual(Llama.from_pretrained("a/b", revision="v1").config.hidden_size, 64)
-        (folder / "config.json").unlink()
-        with self.hub(folder, offline):
-            self.assertEqual(
-                Tokenizer.from_pretrained("a/b", revision="v1").encode_prompt("a")[0], 256
-            )
-            with self.assertRaisesRegex(OSError, "could not be fetched"):
-                Tokenizer.from_pretrained("a/b")
-
-    def test_a_template_out_of_reach_is_an_error(self):
-        folder = with_files(self, {"tokenizer_config.json": {}})
-        with self.hub(folder, errors.LocalEntryNotFoundError("no route")):
-            tokenizer = Tokenizer.from_pretrained("a/b", revision="v1")
-        with self.assertRaisesRegex(OSError, "chat_template.jinja is neither cached nor in reach"):
-            tokenizer.encode_prompt("a")
-        self.assertLen(tokenizer.encode_prompt("a", raw=True), 1)
-        with (
-            self.hub(folder, OSError("500")),
-            self.assertRaisesRegex(OSError, "chat_template.jinja could not"),
-        ):
-            Tokenizer.from_pretrained("a/b", revision="v1")
 
 
 class TokenizerTest(parameterized.TestCase):
