@@ -200,6 +200,35 @@ class FeatureTest(parameterized.TestCase):
         third, _ = run(X[:, 518:], cache=cache, decode=True)
         assert_close(np.concatenate([first, second, third], 1), want)
 
+    @parameterized.parameters(SPARSE, None)
+    def test_nan_in_the_padding_reaches_no_gradient(self, config):
+        layer = AnchorAttention(4, 32, config=config, qk_norm=True, rngs=nnx.Rngs(0))
+        slopes = jax.jit(jax.grad(lambda layer, x: layer(x, seq_lengths=[9, 5]).sum(), (0, 1)))
+        padded = X[:, :9].copy()
+        padded[1, 5:] = [[np.nan], [np.inf], [1e30], [0]]
+        chex.assert_trees_all_equal(slopes(layer, padded), slopes(layer, X[:, :9]))
+        chex.assert_tree_all_finite(slopes(layer, padded))
+
+    def test_long_rope_goes_by_each_segments_own_length(self):
+        scaling = {"rope_type": "longrope", "short_factor": [1] * 4, "long_factor": [9] * 4}
+        scaling |= {"factor": 4, "original_max_position_embeddings": 128}
+        layer = AnchorAttention(
+            4, 32, config=None, rope_theta=100.0, rope_scaling=scaling, rngs=nnx.Rngs(0)
+        )
+        # Short, long, and short but for its padding.
+        x, ids = X[:1], np.repeat([[0, 1, 0]], [100, 200, 220], 1)
+        alone = [layer(x[:, a:b]) for a, b in ((0, 100), (100, 300), (300, 400))]
+        want = np.concatenate(alone, 1)
+        assert_close(layer(x, segment_ids=ids, seq_lengths=[400])[:, :400], want)
+
+        # The row passes the switch in the second call, and only its second segment does later.
+        run = functools.partial(layer, segment_ids=ids)
+        first, cache = run(x[:, :90], cache=layer.init_cache(1, 520))
+        second, _ = run(x[:, 90:400], cache=cache)
+        assert_close(np.concatenate([first, second], 1), want)
+        with self.assertRaisesRegex(ValueError, "cached keys no longer fit"):
+            run(x[:, 200:400], cache=run(x[:, :200], cache=layer.init_cache(1, 520))[1])
+
     def test_sink_logits_are_learnt(self):
         layer = AnchorAttention(4, 32, config=SPARSE, sink_logits=np.zeros(4), rngs=nnx.Rngs(0))
         slopes = nnx.grad(lambda layer: jnp.square(layer(X)).mean())(layer)

@@ -130,11 +130,13 @@ def _tile(
     keys, values = tiles.gather(group.keys, ids), tiles.gather(group.values, ids)
     matmul = functools.partial(jnp.matmul, precision=precision_for(keys.dtype))
     scores = scoring.capped(scores_of(rows.query, keys))
-    # Minus infinity would not cancel a NaN in a key that the row does not see.
-    weights = jnp.where(biases > -jnp.inf, jnp.exp(scores + biases - rows.lse[:, None]), 0)
+    # Minus infinity, or a weight of 0, would not cancel a NaN from a pair that is not attended.
+    is_attended = (biases > -jnp.inf) & (rows.lse[:, None] != jnp.inf)
+    weights = jnp.where(is_attended, jnp.exp(scores + biases - rows.lse[:, None]), 0)
     slopes = weights * (scores_of(rows.d_out, values) - rows.delta[:, None])
     if scoring.cap is not None:
         slopes *= 1 - jnp.square(scores * (1 / scoring.cap))
+    slopes = jnp.where(is_attended, slopes, 0)
     d_rows, d_keys, d_values = sums
     return (
         d_rows + matmul(slopes, keys.astype(jnp.float32)),

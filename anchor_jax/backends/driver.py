@@ -173,11 +173,11 @@ class Driver(Backend):
                 (launch.low, launch.high),
                 task.limit[:, None],
                 None if task.sink_logits is None else task.sink_logits[:, None],
-                functools.partial(self._sweep, task.mask, plan, launch),
+                functools.partial(self._sweep, task.mask, launch),
             )
         return planes.swapaxes(1, 2)
 
-    def _sweep(self, mask: Mask, plan: Plan, launch: _Launch, tests: Tests) -> jax.Array:
+    def _sweep(self, mask: Mask, launch: _Launch, tests: Tests) -> jax.Array:
         """A `select.Sweep`, over [B, groups]."""
         batch_size, groups, _, _, heads = tests.thresholds.shape
         kv_heads = launch.key.shape[2]
@@ -201,7 +201,7 @@ class Driver(Backend):
             lows=None if mask.is_plain else per_list(launch.low),
             offsets=None if tests.offsets is None else by_list(tests.offsets),
             seeds=None if tests.seeds is None else per_list(tests.seeds),
-            cap=plan.scoring.cap,
+            cap=tests.scoring.cap,
             options=self.options,
         )
         planes = planes.reshape(batch_size, kv_heads, groups, -1, *planes.shape[3:])

@@ -118,7 +118,7 @@ def _run(task: Select | Attend, plan: Plan) -> Any:
                 (low, high),
                 task.limit[lists[:2]],
                 None if task.sink_logits is None else task.sink_logits[lists[:2]],
-                functools.partial(head.swept.sweep, low, high, plan.scoring),
+                functools.partial(head.swept.sweep, low, high),
             )
         planes = planes[..., :width] & bits.between(low, high, width)[:, None, None]
         if not isinstance(answer, Attended):

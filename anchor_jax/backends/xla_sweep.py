@@ -11,7 +11,6 @@ from jax.typing import DTypeLike
 from anchor_jax.core.geometry import ceil_div
 from anchor_jax.core.mask import hull
 from anchor_jax.core.online_softmax import operand_dtype, precision_for
-from anchor_jax.core.scoring import Scoring
 from anchor_jax.pallas_kernels import sampling
 from anchor_jax.pallas_kernels.blocks import WORD, pad_to
 from anchor_jax.selection.select import Tests
@@ -30,7 +29,7 @@ class Keys(NamedTuple):
         chunks = pad_to(centred, 0, length + -length % chunk).reshape(-1, chunk, head_dim)
         return cls(jnp.stack([chunks, jnp.square(chunks)], 1).astype(operand_dtype(dtype)))
 
-    def sweep(self, low: jax.Array, high: jax.Array, scoring: Scoring, tests: Tests) -> jax.Array:
+    def sweep(self, low: jax.Array, high: jax.Array, tests: Tests) -> jax.Array:
         """A `select.Sweep`, for the groups whose candidates are `[low, high)` [groups]."""
         chunks, _, chunk, head_dim = self.powers.shape
         groups, _, _, heads = tests.thresholds.shape
@@ -62,7 +61,9 @@ class Keys(NamedTuple):
                 estimates[0] += products(weights[1], self.powers[number, 1])
             if tests.offsets is not None:
                 offsets = blocks_first(tests.offsets)[..., None]
-                estimates = [scoring.capped(x + y) for x, y in zip(estimates, offsets, strict=True)]
+                estimates = [
+                    tests.scoring.capped(x + y) for x, y in zip(estimates, offsets, strict=True)
+                ]
             margins = (x - y for x, y in zip(estimates, thresholds, strict=True))
             return functools.reduce(jnp.maximum, (block for test in margins for block in test))
 

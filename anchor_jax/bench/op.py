@@ -167,9 +167,8 @@ def _with_gradients(
         return Program(lambda d_out, *x: jax.vjp(op, *x)[1](d_out), d_out, *arrays)
 
     def ours(config: AnchorConfig) -> Program:
-        return both(
-            functools.partial(anchor_attention, config=config, implementation=implementation)
-        )
+        op = functools.partial(anchor_attention, config=config, implementation=implementation)
+        return both(functools.partial(op, lookahead=True))  # The stripes that have this `density`.
 
     main = ours(config)
     with contextlib.ExitStack() as stack:

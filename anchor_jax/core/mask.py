@@ -123,6 +123,14 @@ def run_starts(continues: jax.Array) -> jax.Array:
     return lax.cummax(jnp.pad(jnp.where(continues, 0, positions), ((0, 0), (1, 0))), 1)
 
 
+def run_stops(segments: jax.Array) -> jax.Array:
+    """[B, S]: where the next segment starts. The last one never stops."""
+    never = np.iinfo(np.int32).max
+    positions = jnp.arange(1, segments.shape[1], dtype=jnp.int32)[None]
+    stops = jnp.where(segments[:, 1:] == positions, positions, never)
+    return lax.cummin(jnp.pad(stops, ((0, 0), (0, 1)), constant_values=never), 1, reverse=True)
+
+
 def hull(low: jax.Array, high: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The least range that holds those along the last axis; `(0, 0)` if they are all empty."""
     stop = jnp.where(high > low, high, 0).max(-1)

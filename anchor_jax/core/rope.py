@@ -99,11 +99,11 @@ class Rope:
         return cls(short, amplitude, 0, long, int(given[ORIGINAL]))
 
     def tables(self, positions: jax.Array, lengths: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """For `positions` [B, T] of sequences whose whole `lengths` are [B]."""
+        """For `positions` [B, T] in sequences whose whole `lengths` are [B, T] or [B, 1]."""
         angles = rotary.angles(positions, np.array(self.radians))
         if self.switch is not None:
             long = rotary.angles(positions, np.array(self.long_radians))
-            angles = jnp.where((lengths > self.switch)[:, None, None], long, angles)
+            angles = jnp.where((lengths > self.switch)[..., None], long, angles)
         return jnp.cos(angles) * self.amplitude, jnp.sin(angles) * self.amplitude
 
 

@@ -38,7 +38,10 @@ class Stripes:
 
     @property
     def density(self) -> jax.Array:
-        """float32 [B, N]: attended pairs over visible pairs, with sink and window."""
+        """float32 [B, N]: attended pairs over visible pairs, with sink and window.
+
+        Every real row counts, so left padding that is given as a segment does too.
+        """
         return self._mask.density(self._step, bits.count(bits.union(self._planes)))
 
 

@@ -288,7 +288,14 @@ def _try_budgets(
             rows, want = (lax.dynamic_slice_in_dim(x, start, size, 1) for x in (query, out))
             group = dataclasses.replace(mask, start=start[None], stop=start[None] + size)
             got = attend(
-                rows, key, value, group, config, implementation=implementation, limit=budget
+                rows,
+                key,
+                value,
+                group,
+                config,
+                implementation=implementation,
+                limit=budget,
+                lookahead=True,
             )
             error = jnp.square(got.out.astype(jnp.float32) - want).mean(1)
             return got.kept[..., 0], (error * weights).sum(-1)

@@ -159,7 +159,9 @@ def _with_recall(model: Llama, tokens: jax.Array) -> tuple[jax.Array, ...]:
 
     def both(query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask, limit: Any) -> Any:
         out, density = own.attend(query, key, value, mask, limit)
-        stripes = select(query, key, mask, config, limit, None, model.implementation)
+        stripes = select(
+            query, key, mask, config, limit, None, model.implementation, lookahead=True
+        )
         unweighted = dataclasses.replace(stripes, _planes=bits.union(stripes._planes)[..., None, :])
         kept = attend_on(unweighted, query, key, value, mask, None, model.implementation)
         dense = attend(query, key, value, mask, EVERYTHING, implementation=model.implementation)

@@ -19,6 +19,7 @@ from anchor_jax.core.cache import KVCache
 from anchor_jax.core.mask import Mask
 from anchor_jax.core.rope import Rope
 from anchor_jax.core.scoring import Scoring
+from anchor_jax.nn import long_rope
 from anchor_jax.op import checks
 from anchor_jax.op.attention import attend, limit_for
 from anchor_jax.op.decoding import attend_to_cache
@@ -209,6 +210,7 @@ class AnchorAttention(nnx.Module):
         total_lengths: ArrayLike | None = None,
         head_thetas: ArrayLike | None = None,
         head_budgets: ArrayLike | None = None,
+        lookahead: bool | None = None,
         attend_with: Callable[..., jax.Array] | None = None,
     ) -> Any:
         """Attends over [..., T, in_features]. Returns the output; with a `cache`, the two.
@@ -227,11 +229,11 @@ class AnchorAttention(nnx.Module):
                 only its own run of equal ids. The rotation does not restart, and need not.
             total_lengths: [...], for LongRoPE, whose frequencies follow a sequence's whole length.
                 The default is its length after this call. All calls on a cache must agree on
-                whether it is over the original context.
-            head_thetas, head_budgets: As in `anchor_attention`.
+                whether it is over the original context. Each segment goes by its own length.
+            head_thetas, head_budgets, lookahead: As in `anchor_attention`.
             attend_with: Replaces the attention itself. It is called as `anchor_attention` is, with
                 the rotated query and key, the value, `q_offset` and `key_value_seq_lengths`; and
-                with `segment_ids` and the module's own settings, if they are not None.
+                with `segment_ids`, `lookahead` and the module's settings, if they are not None.
         """
         width = self.in_features or "features"
         if (
@@ -261,12 +263,18 @@ class AnchorAttention(nnx.Module):
         else:
             start = _per_sequence("q_offset", q_offset, 0, _MOST_POSITIONS, len(x))
         is_real = rows[None] < counts[:, None]
-        if seq_lengths is not None and self.config is None:
-            x = jnp.where(is_real[..., None], x, 0)  # cuDNN needs finite padding.
+        if seq_lengths is not None:
+            # cuDNN needs finite padding, and so do the gradients of the projections' weights.
+            x = jnp.where(is_real[..., None], x, 0)
         totals = start + counts
         if total_lengths is not None:
             totals = _per_sequence("total_lengths", total_lengths, 0, _MOST_POSITIONS, len(x))
-        query, key, value = self._project(x, start[:, None] + rows[None], totals)
+        ids_shape = (*inputs_q.shape[:-2], x.shape[1] if cache is None else cache.capacity)
+        segments = checks.checked_segments(segment_ids, ids_shape)
+        positions = start[:, None] + rows[None]
+        origin = start if cache is None else 0 * start
+        firsts, stops = long_rope.extents(segments, positions - origin[:, None], origin, totals)
+        query, key, value = self._project(x, positions, stops - firsts)
         if rows_axis is not None:
             key, value = jax.lax.all_gather((key, value), rows_axis, axis=1, tiled=True)
 
@@ -274,11 +282,10 @@ class AnchorAttention(nnx.Module):
         if cache is not None:
             layer, fits = _checked_place(cache, layer, key, start, counts, cache.capacity * ways)
             if total_lengths is None and (rope := self._rope()) and rope.switch is not None:
-                fits &= _on_one_side(start, totals, rope.switch)
+                first, stop = firsts[:, 0], stops[:, 0]  # Of the sequence that the rows go on with.
+                fits &= long_rope.on_one_side(start - first, stop - first, rope.switch)
             mask = Mask(start, start + counts)
             cache = caches.written(cache, layer, mask, key, value, axis)  # type: ignore[arg-type]
-        ids_shape = (*inputs_q.shape[:-2], x.shape[1] if cache is None else cache.capacity)
-        segments = checks.checked_segments(segment_ids, ids_shape)
         mask = Mask(
             mask.start,
             mask.stop,
@@ -296,7 +303,8 @@ class AnchorAttention(nnx.Module):
                 if axis is not None:
                     key, value = jax.lax.all_gather((key, value), axis, axis=1, tiled=True)
             operands = [y.astype(self._product_dtype or y.dtype) for y in (query, key, value)]
-            out = self._attend(operands, mask, scoring, limits, attend_with).astype(query.dtype)
+            out = self._attend(operands, mask, scoring, limits, lookahead, attend_with)
+            out = out.astype(query.dtype)
         if seq_lengths is not None and (self.config is None or decode):
             out = jnp.where(is_real[..., None, None], out, 0)
 
@@ -313,7 +321,7 @@ class AnchorAttention(nnx.Module):
         return Rope.from_parameters(given, self.head_dim)
 
     def _project(
-        self, x: jax.Array, positions: jax.Array, totals: Any
+        self, x: jax.Array, positions: jax.Array, lengths: Any
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         projected = [linear(x) for linear in (self.query, self.key, self.value)]
         widths = [math.prod(y.shape[2:]) for y in projected]
@@ -327,7 +335,7 @@ class AnchorAttention(nnx.Module):
         key = key if self.key_norm is None else self.key_norm(key)
         if rope := self._rope():
             # Or XLA would compute the sines again for every head.
-            tables = jax.lax.optimization_barrier(rope.tables(positions, totals))
+            tables = jax.lax.optimization_barrier(rope.tables(positions, lengths))
             query, key = rotary.rotate(query, *tables), rotary.rotate(key, *tables)
         checks.check_arrays(query, key, value)
         return query, key, value
@@ -338,6 +346,7 @@ class AnchorAttention(nnx.Module):
         mask: Mask,
         scoring: Scoring,
         limits: Mapping[str, ArrayLike | None],
+        lookahead: bool | None,
         attend_with: Callable[..., jax.Array] | None,
     ) -> jax.Array:
         query, key, value = operands
@@ -347,6 +356,7 @@ class AnchorAttention(nnx.Module):
         if attend_with is not None:
             more = {"segment_ids": segments, "local_window_size": mask.sliding_window}
             more |= {"logits_soft_cap": scoring.cap, "sink_logits": scoring.sink_logits}
+            more |= {"lookahead": lookahead}
             more = {name: x for name, x in more.items() if x is not None}
             out = attend_with(query, key, value, q_offset=start, key_value_seq_lengths=stop, **more)
             if out.shape != query.shape:
@@ -358,22 +368,12 @@ class AnchorAttention(nnx.Module):
             return dense_attention(query, key, value, mask, self.implementation, scoring)
         config, limit = limit_for(query, self.config, **limits)
         options: Any = {"implementation": self.implementation, "limit": limit, "scoring": scoring}
-        return attend(query, key, value, mask, config, **options).out
+        return attend(query, key, value, mask, config, lookahead=lookahead, **options).out
 
 
 def frozen(scaling: Mapping[str, Any] | None) -> tuple[tuple[str, Any], ...]:
     items = sorted(dict(scaling or {}).items())
     return tuple((name, tuple(x) if isinstance(x, list) else x) for name, x in items)
-
-
-def _on_one_side(start: Any, stop: Any, switch: int) -> Any:
-    crosses = (start > 0) & (start <= switch) & (stop > switch)
-    if (known := checks.known_value(crosses)) is not None and known.any():
-        raise ValueError(
-            f"LongRoPE changes its frequencies past {switch:,} tokens, so the cached keys no "
-            "longer fit. Run the whole sequence again, or give every call total_lengths."
-        )
-    return ~crosses
 
 
 def _per_sequence(name: str, x: Any, default: int, most: int, batch_size: int) -> Any:

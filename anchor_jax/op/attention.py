@@ -22,7 +22,8 @@ from anchor_jax.backends.tasks import (
 from anchor_jax.core.mask import Mask
 from anchor_jax.core.scoring import Scoring
 from anchor_jax.core.stripes import Stripes
-from anchor_jax.op import checks, gradient, primitive, quarantine
+from anchor_jax.op import checks, gradient, quarantine
+from anchor_jax.op.lookahead import checked_lookahead, is_differentiated
 from anchor_jax.pallas_kernels.blocks import BLOCK, pad_to
 from anchor_jax.selection.config import AnchorConfig, by_budget, limit_of, with_defaults
 from anchor_jax.selection.select import Selection
@@ -48,6 +49,7 @@ def anchor_attention(
     sink_logits: ArrayLike | None = ...,
     head_thetas: ArrayLike | None = ...,
     head_budgets: ArrayLike | None = ...,
+    lookahead: bool | None = ...,
     stripes: Stripes | None = ...,
     implementation: Implementation = ...,
     return_residual: Literal[False] = ...,
@@ -74,6 +76,7 @@ def anchor_attention(
     sink_logits: ArrayLike | None = ...,
     head_thetas: ArrayLike | None = ...,
     head_budgets: ArrayLike | None = ...,
+    lookahead: bool | None = ...,
     stripes: Stripes | None = ...,
     implementation: Implementation = ...,
     return_residual: Literal[True],
@@ -99,6 +102,7 @@ def anchor_attention(
     sink_logits: ArrayLike | None = None,
     head_thetas: ArrayLike | None = None,
     head_budgets: ArrayLike | None = None,
+    lookahead: bool | None = None,
     stripes: Stripes | None = None,
     implementation: Implementation = None,
     return_residual: bool = False,
@@ -107,7 +111,6 @@ def anchor_attention(
 
         out = anchor_attention(query, key, value)
 
-    A row's stripes depend on the later rows of its own group, and on nothing after that group.
     The gradient is that of attention over the chosen stripes, which are held constant.
 
     Args:
@@ -129,6 +132,9 @@ def anchor_attention(
         head_thetas: [N], a theta for each query head, in place of the config's theta or budget.
             It may be traced.
         head_budgets: Likewise, a budget for each query head. One may be over 1.
+        lookahead: Whether a group's own rows choose its stripes, which suits a prompt. With False,
+            the group before it does, and no row depends on a later one: that is for rows that
+            predict the next token. None is True in a plain call, and False under differentiation.
         stripes: From `select_stripes`, for the same shapes and offset. Skips selection, so
             `config` is not used.
         implementation: "mosaic", "mosaic_mma" (or "triton") or "xla". None takes the best that
@@ -149,11 +155,14 @@ def anchor_attention(
     options: Any = {"mask": seen, "scoring": scoring, "implementation": implementation}
     if stripes is None:
         config, limit = limit_for(query, config, head_thetas, head_budgets)
-        out, lse, _ = attend(rows, keys, values, config=config, limit=limit, **options)
-    elif head_thetas is not None or head_budgets is not None:
-        name = "head_budgets" if head_thetas is None else "head_thetas"
-        raise ValueError(f"{name} selects stripes, so give it to select_stripes instead")
+        out, lse, _ = attend(
+            rows, keys, values, config=config, limit=limit, lookahead=lookahead, **options
+        )
     else:
+        unused = {"head_thetas": head_thetas, "head_budgets": head_budgets, "lookahead": lookahead}
+        for name, given in unused.items():
+            if given is not None:
+                raise ValueError(f"{name} selects stripes, so give it to select_stripes instead")
         out, lse, _ = attend_on(stripes, rows, keys, values, **options)
     if query.ndim == 3:
         out, lse = out[0], lse[0]
@@ -175,6 +184,7 @@ def select_stripes(
     sink_logits: ArrayLike | None = None,
     head_thetas: ArrayLike | None = None,
     head_budgets: ArrayLike | None = None,
+    lookahead: bool | None = None,
     implementation: Implementation = None,
 ) -> Stripes:
     """The stripes that `anchor_attention` would use, given the same arguments.
@@ -188,7 +198,7 @@ def select_stripes(
     mask = checks.checked_mask(query, key, q_offset, *lengths, segment_ids, local_window_size)
     scoring = checks.checked_scoring(query, scale, logits_soft_cap, sink_logits)
     config, limit = limit_for(query, config, head_thetas, head_budgets)
-    return select(rows, keys, mask, config, limit, scoring, implementation)
+    return select(rows, keys, mask, config, limit, scoring, implementation, lookahead)
 
 
 def select(
@@ -199,11 +209,12 @@ def select(
     limit: Any,
     scoring: Scoring | None = None,
     implementation: Implementation = None,
+    lookahead: bool | None = None,
 ) -> Stripes:
     """`select_stripes` on checked arrays, with a `limit` as in `attend`."""
     plan = plan_for(query, mask, config, scoring, implementation)
     task = Select(query, key, mask, *_for_selection(query, limit, scoring))
-    planes = _select(lax.stop_gradient(task), plan, implementation)
+    planes = _select(task, plan, implementation, checked_lookahead(lookahead, mask))
     return Stripes(planes, mask, plan.step, query.shape[1], key.shape[1])
 
 
@@ -235,6 +246,7 @@ def attend(
     scoring: Scoring | None = None,
     implementation: Implementation = None,
     limit: jax.Array | None = None,
+    lookahead: bool | None = None,
 ) -> Attended:
     """`anchor_attention` on checked arrays, with all its results.
 
@@ -242,7 +254,8 @@ def attend(
     """
     plan = plan_for(query, mask, config, scoring, implementation)
     given = _for_selection(query, limit_of(config) if limit is None else limit, scoring)
-    return _attend(SelectAndAttend(query, key, value, mask, *given), scoring, plan, implementation)
+    task = SelectAndAttend(query, key, value, mask, *given)
+    return _attend(task, scoring, plan, implementation, checked_lookahead(lookahead, mask))
 
 
 def plan_for(
@@ -296,16 +309,29 @@ def _for_selection(query: jax.Array, limit: Any, scoring: Scoring | None) -> Any
     return [None if x is None else jnp.full(shape, x, jnp.float32) for x in given]
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _select(task: Select, plan: Plan, implementation: Implementation) -> Any:
-    return primitive.run(quarantine.cleaned(task), plan, implementation)
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _select(
+    task: Select, plan: Plan, implementation: Implementation, lookahead: bool | None
+) -> jax.Array:
+    constant = quarantine.cleaned(lax.stop_gradient(task))
+    planes = functools.partial(gradient.select, constant, plan, implementation)
+    if lookahead is not None:
+        return planes(lookahead)
+    # The condition is a constant by the time that XLA sees it, so only one of the two is run.
+    return lax.cond(
+        is_differentiated(task.query, task.key), lambda: planes(False), lambda: planes(True)
+    )
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _attend(
-    task: Attend, scoring: Scoring | None, plan: Plan, implementation: Implementation
+    task: Attend,
+    scoring: Scoring | None,
+    plan: Plan,
+    implementation: Implementation,
+    lookahead: bool | None = None,
 ) -> Attended:
-    out, lse, kept = gradient.attend(quarantine.cleaned(task), plan, implementation)
+    out, lse, kept = gradient.attend(quarantine.cleaned(task), plan, implementation, lookahead)
     if scoring is not None and scoring.sink_logits is not None:
         is_real = task.mask.is_real(task.mask.positions(out.shape[1]))
         out, lse = scoring.with_sink_logits(out, lse)

@@ -34,7 +34,15 @@ def dense_attention(
     If the rows start at 0 and are as many as the keys, padding must be finite. Else none is read.
     """
     everything = functools.partial(
-        attend, query, key, value, mask, EVERYTHING, scoring=scoring, implementation=implementation
+        attend,
+        query,
+        key,
+        value,
+        mask,
+        EVERYTHING,
+        scoring=scoring,
+        implementation=implementation,
+        lookahead=True,  # No key is dropped.
     )
     if mask.axis or not mask.is_plain or not (scoring is None or scoring.is_plain):
         return everything().out

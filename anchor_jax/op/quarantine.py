@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from anchor_jax.backends.tasks import Attend, Attended
+from anchor_jax.backends.tasks import Attend, Attended, Backward
 from anchor_jax.op.sharding import whole_along_tokens
 
 
@@ -18,6 +18,17 @@ def cleaned(task: Any) -> Any:
         return task
     arrays = {name: x for name, x in task._asdict().items() if name in ("query", "key", "value")}
     return task._replace(**{name: jnp.where(jnp.isfinite(x), x, 0) for name, x in arrays.items()})
+
+
+def contained(task: Backward) -> Backward:
+    """Moves a row's NaN cotangent into its log-sum-exp, which reaches only the keys it sees."""
+    if task.mask.segments is None:
+        return task
+    is_finite = jnp.isfinite(task.d_out)
+    return task._replace(
+        d_out=jnp.where(is_finite, task.d_out, 0),
+        lse=jnp.where(is_finite.all(-1), task.lse, jnp.nan),
+    )
 
 
 def spoilt(task: Attend, attended: Attended) -> Attended:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from anchor_jax.core.scoring import Scoring
 from anchor_jax.pallas_kernels import sampling
 from anchor_jax.pallas_kernels.blocks import BLOCK
 from anchor_jax.selection.config import AnchorConfig, probes_of, with_defaults
@@ -17,6 +18,9 @@ from anchor_jax.selection.rule import RULES, Rule
 # Under a budget, a block keeps every key whose estimated weight, relative to its anchor, is over
 # `budget / _BLOCK_DIVISOR`; and a probe every key whose weight is over `budget / _PROBE_DIVISOR`.
 _BLOCK_DIVISOR, _PROBE_DIVISOR = 40.0, 3.2
+# One group's estimates are a noisy guide to what the next one wants. Its sample is then best spread
+# more evenly: a chance of `p` becomes `(p / exp(_NEXT_GROUP_NATS)) ** _NEXT_GROUP_POWER`.
+_NEXT_GROUP_NATS, _NEXT_GROUP_POWER = 1.0, 0.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Selection:
     rule: Rule
     is_sampled: bool  # Under a budget, keys below the threshold are sampled, and not dropped.
     probes: int
+    is_for_next_group: bool = False  # See `op/lookahead.py`.
 
     @classmethod
     def of(cls, config: AnchorConfig) -> "Selection":
@@ -49,10 +54,25 @@ class Tests(NamedTuple):
     thresholds: jax.Array  # float32 [..., blocks, 1 + probes, H]
     offsets: jax.Array | None  # Like the thresholds, under a soft cap.
     seeds: jax.Array | None  # int32 [...], of each group's draws. None draws nothing.
+    scoring: Scoring  # For its soft cap.
 
     @property
     def powers(self) -> int:
         return self.weights.shape[-3] - (self.thresholds.shape[-2] - 1)
+
+    def lowered(self, nats: float) -> "Tests":
+        """With every margin lower by `nats`."""
+        return self._replace(thresholds=self.thresholds + nats)
+
+    def scaled(self, factor: float) -> "Tests":
+        """With every margin multiplied by `factor`."""
+        cap = self.scoring.cap
+        return self._replace(
+            weights=self.weights * factor,
+            thresholds=self.thresholds * factor,
+            offsets=None if self.offsets is None else self.offsets * factor,
+            scoring=dataclasses.replace(self.scoring, cap=cap and cap * factor),
+        )
 
 
 # Gives each key's code, as uint32 [..., H, planes, W]. Only those of candidates need be right.
@@ -95,6 +115,13 @@ def select(
     weights = jnp.concatenate([test.weights for test, _ in tests], -3)
     thresholds = jnp.concatenate([test.thresholds(nats) for test, nats in tests], -2)
     offsets = [test.offset for test, _ in tests if test.offset is not None]
-    return sweep(
-        Tests(weights, thresholds, jnp.concatenate(offsets, -2) if offsets else None, seeds)
+    joined = Tests(
+        weights,
+        thresholds,
+        jnp.concatenate(offsets, -2) if offsets else None,
+        seeds,
+        blocks.scoring,
     )
+    if selection.is_sampled and selection.is_for_next_group:
+        joined = joined.lowered(_NEXT_GROUP_NATS).scaled(_NEXT_GROUP_POWER)
+    return sweep(joined)

@@ -30,6 +30,7 @@ def reference_attention(
     sink_logits: ArrayLike | None = None,
     head_thetas: ArrayLike | None = None,
     head_budgets: ArrayLike | None = None,
+    lookahead: bool = True,
 ) -> np.ndarray:
     """What `anchor_attention` computes, in float64 NumPy. Its time grows with T * S.
 
@@ -39,7 +40,15 @@ def reference_attention(
     scoring = (scale, logits_soft_cap, sink_logits)
     out = np.zeros(np.shape(query))
     for b, n, (rows,) in _outputs(
-        query, key, value, config, scoring, where, (head_thetas, head_budgets), slacks=(0,)
+        query,
+        key,
+        value,
+        config,
+        scoring,
+        where,
+        (head_thetas, head_budgets),
+        lookahead,
+        slacks=(0,),
     ):
         out[b, : len(rows), n] = rows
     return out
@@ -62,6 +71,7 @@ def assert_matches_reference(
     sink_logits: ArrayLike | None = None,
     head_thetas: ArrayLike | None = None,
     head_budgets: ArrayLike | None = None,
+    lookahead: bool = True,
 ) -> None:
     """Raises `AssertionError` unless `function(query, key, value)` is anchor attention.
 
@@ -77,7 +87,17 @@ def assert_matches_reference(
     tolerance = Tolerance.of(getattr(query, "dtype", None))
     slacks = (0, -tolerance.nats, tolerance.nats)
     wanted = list(
-        _outputs(query, key, value, config, scoring, where, (head_thetas, head_budgets), slacks)
+        _outputs(
+            query,
+            key,
+            value,
+            config,
+            scoring,
+            where,
+            (head_thetas, head_budgets),
+            lookahead,
+            slacks,
+        )
     )
     got = np.asarray(function(query, key, value), np.float64)
     if got.shape != query.shape:
@@ -101,6 +121,7 @@ def _outputs(
     scoring: tuple[Any, ...],
     where: tuple[Any, ...],
     head_limits: tuple[Any, Any],
+    lookahead: bool,
     slacks: tuple[float, ...],
 ) -> Iterator[tuple[int, int, list[np.ndarray]]]:
     """Each sequence and head, with its real rows' output under each slack."""
@@ -109,7 +130,8 @@ def _outputs(
     config, scale = with_defaults(config), checks.checked_scoring(query, *scoring).scale
     limit_for(query, config, *head_limits)  # Refuses what the op would.
     query, key, value = jax.device_get((query, key, value))
-    for b, n, kv, head in reference.heads(query, key, config.step, scale, *where, *scoring[1:]):
+    features = (*where, *scoring[1:], lookahead is not False)
+    for b, n, kv, head in reference.heads(query, key, config.step, scale, *features):
         own = of_head(config, n, *head_limits)
         stripes = (head.select(*own, x) for x in slacks)
         yield b, n, [head.attend(value[b, :, kv], x)[0] for x in stripes]

@@ -25,6 +25,7 @@ class Head:
     sliding_window: int | None = None
     cap: float | None = None
     sink_logit: float = -np.inf
+    lookahead: bool = True  # Or what each group's rows choose goes to the next group.
 
     def groups(self) -> list[tuple[int, np.ndarray]]:
         """Each group's start, and the positions of its real rows."""
@@ -102,7 +103,10 @@ class Head:
             if probes:
                 probed = self.probed(rule, start, positions, probes, slack)
                 margins = np.maximum(margins, probed + for_probes)
-            below = np.where(margins + slack < 0, margins + slack, 0)
+            margins += slack
+            if budget is not None and not self.lookahead:
+                margins = (margins - 1) / 2
+            below = np.where(margins < 0, margins, 0)
             # A budget's chances go in half nats, from 0 down to -7.
             found = below == 0 if budget is None else np.exp(np.round(2 * below).clip(-14) / 2)
             own[self._candidates(start)] = found
@@ -117,12 +121,32 @@ class Head:
             own[candidates] = (spread // 2**16 + 0.5) / 2**16
         return draws
 
+    def chosen(
+        self, rule: str, theta: float | None, budget: float | None, probes: int, slack: float = 0.0
+    ) -> np.ndarray:
+        """[groups, S]: the stripes that each group's rows choose."""
+        chances = self.chances(rule, theta, budget, probes, slack)
+        return np.divide(1, chances, out=np.zeros_like(chances), where=self.draws() < chances)
+
+    def received(self, chosen: np.ndarray, unjudged: float = 1.0) -> np.ndarray:
+        """[groups, S]: what each group gets of that. A candidate that was not judged is kept."""
+        if self.lookahead:
+            return chosen
+        received, groups = np.zeros_like(chosen), self.groups()
+        for number, (start, _) in enumerate(groups):
+            candidates = self._candidates(start)
+            received[number, candidates] = unjudged
+            earlier_start, voters = groups[number - 1]
+            if number > 0 and len(voters) == self.step * BLOCK:
+                judged = np.intersect1d(candidates, self._candidates(earlier_start))
+                received[number, judged] = chosen[number - 1, judged]
+        return received
+
     def select(
         self, rule: str, theta: float | None, budget: float | None, probes: int, slack: float = 0.0
     ) -> np.ndarray:
         """The stripes, [groups, S]."""
-        chances = self.chances(rule, theta, budget, probes, slack)
-        return np.divide(1, chances, out=np.zeros_like(chances), where=self.draws() < chances)
+        return self.received(self.chosen(rule, theta, budget, probes, slack))
 
     def attend(self, value: np.ndarray, stripes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The output [T, D] and the log-sum-exp [T], on `stripes` [groups, S]."""
@@ -202,6 +226,7 @@ def heads(
     local_window_size: Any = None,
     logits_soft_cap: float | None = None,
     sink_logits: Any = None,
+    lookahead: bool = True,
 ) -> Iterator[tuple[int, int, int, Head]]:
     """From the op's arguments: (sequence, query head, KV head, its real rows), for each."""
     batch_size, length, count, head_dim = query.shape
@@ -213,7 +238,7 @@ def heads(
         kv, factor = n // (count // key.shape[2]), scale or head_dim**-0.5
         ids = None if segment_ids is None else np.asarray(segment_ids)[b]
         logit = -np.inf if sink_logits is None else float(sink_logits[n])
-        features = (ids, window, logits_soft_cap, logit)
+        features = (ids, window, logits_soft_cap, logit, lookahead)
         yield (
             b,
             n,

@@ -58,6 +58,7 @@ def verify(
     logits_soft_cap: float | None = None,
     head_thetas: Any = None,
     head_budgets: Any = None,
+    lookahead: bool = True,
     watch: Callable[[], contextlib.AbstractContextManager[None]] | None = None,
     **where: Any,
 ) -> Verified:
@@ -69,6 +70,7 @@ def verify(
     """
     where = {name: np.asarray(x) for name, x in where.items()}
     fixed = {"local_window_size": local_window_size, "logits_soft_cap": logits_soft_cap}
+    fixed |= {"lookahead": lookahead}
     limits = {"head_thetas": head_thetas, "head_budgets": head_budgets}
     limits = {name: np.asarray(x, np.float32) for name, x in limits.items() if x is not None}
     random, slopes = np.random.default_rng(0), None
@@ -134,7 +136,7 @@ def _run(
     common: dict[str, Any] = {"config": config, "implementation": implementation, **where}
     common |= fixed
     stripes = select_stripes(query, key, **limits, **common)
-    common |= limits if fused else {"stripes": stripes}
+    common |= limits if fused else {"stripes": stripes, "lookahead": None}
     op = functools.partial(anchor_attention, return_residual=True, **common)
     if slopes is None:
         return stripes.weights(), stripes.density, *op(query, key, value), ()
@@ -191,8 +193,10 @@ def check_stripes(
     head: reference.Head, limits: Limits, tolerance: Tolerance, weights: np.ndarray, place: str
 ) -> None:
     """Each key must have been drawn at a chance between those of estimates a little off."""
-    lowest, highest = (head.chances(*limits, slack) for slack in (-tolerance.nats, tolerance.nats))
-    draws, is_kept = head.draws(), weights > 0
+    lowest, highest = (
+        head.received(head.chances(*limits, slack)) for slack in (-tolerance.nats, tolerance.nats)
+    )
+    draws, is_kept = head.received(head.draws(), unjudged=0), weights > 0
     missing, extra = (~is_kept & (draws < lowest)).sum(), (is_kept & (draws >= highest)).sum()
     _require(not missing and not extra, f"{place}: {missing} stripes missing, {extra} extra")
     chances, least = 1 / weights[is_kept], np.maximum(lowest, draws)[is_kept]

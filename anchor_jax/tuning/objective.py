@@ -41,7 +41,9 @@ def holding_loss(
         (folded, limit), implementation = given, model.implementation
         shared: Any = {"key_value_seq_lengths": mask.stop, "implementation": implementation}
         shared["local_window_size"] = mask.sliding_window
-        stripes = select(query, key, mask, config_of(setting), limit, None, implementation)
+        stripes = select(
+            query, key, mask, config_of(setting), limit, None, implementation, lookahead=False
+        )
         if folded is None:
             folded = _folded(stripes._planes)
         else:  # Then the selection is dead code, and is not compiled.

@@ -40,15 +40,17 @@ def forward(
     recompute: bool = False,
     totals: jax.Array | None = None,
     last_only: bool = False,
+    lookahead: bool = False,
 ) -> Pass:
     """Runs the first `counts` [B] of `tokens` [B, T], and puts them in `cache` if there is one.
 
     With `recompute`, a gradient keeps only each layer's input. `totals` [B] is how long the
     sequences will be, if later passes go on with them. With `last_only`, the hidden states are
-    [B, hidden], of each sequence's last token.
+    [B, hidden], of each sequence's last token. `lookahead` is for the model's own attention, and
+    not for a `strategy`.
     """
     if strategy is None and isinstance(model.attention, Calibration) and mode != "decode":
-        strategy = sparse(model)
+        strategy = sparse(model, lookahead=lookahead)
     axis = parallel.axis_of(model.mesh)
     cache_specs = None if cache is None else parallel.cache_specs(model.mesh)
     by_head: Any = jax.P(None, None, axis)
@@ -67,6 +69,7 @@ def forward(
             recompute=recompute,
             last_only=last_only,
             takes_shares=takes_shares,
+            lookahead=lookahead,
         ),
         model.mesh,
         (model_specs, whole, whole, whole, cache_specs, whole, by_head),
@@ -99,6 +102,7 @@ def _on_one_device(
     recompute: bool,
     last_only: bool,
     takes_shares: bool,
+    lookahead: bool,
 ) -> Pass:
     config, length = model.config, tokens.shape[1]
     axis = None if mode == "decode" else parallel.sequence_axis(model.mesh)
@@ -134,6 +138,7 @@ def _on_one_device(
             q_offset=0 if mode == "start" else None,
             total_lengths=totals,
             decode=mode == "decode",
+            lookahead=None if attend else lookahead,
             attend_with=attend and recorded,
         )
         return (x, cache), records[0] if records else None

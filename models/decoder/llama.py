@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import json
 import os
 from collections.abc import Mapping
@@ -239,16 +240,22 @@ class Llama(nnx.Module):
 
     def with_attention(self, attention: Setting | None) -> "Llama":
         """The same weights, not copied, under another setting. None is dense attention."""
-        other = copy.copy(self)
+        # New modules around the same variables. Flax lets a `jit` change only those that it made.
+        other = jax.tree.map(lambda x: x, self, is_leaf=lambda x: isinstance(x, nnx.Variable))
         other.attention = attention
         return other
 
-    def __call__(self, tokens: Tokens) -> jax.Array:
-        """float32 logits [B, T, vocab] for tokens [B, T]. It compiles once for each length."""
+    def __call__(self, tokens: Tokens, *, lookahead: bool = False) -> jax.Array:
+        """float32 logits [B, T, vocab] for tokens [B, T]. It compiles once for each length.
+
+        No row depends on a later token, unless `lookahead` selects stripes as a prefill does.
+        """
+        if not isinstance(lookahead, bool):
+            raise TypeError(f"lookahead must be True or False, got {lookahead!r}")
         ids, counts = prompts.aligned(self.config, tokens, None)
         prompts.check_fits(self.config, ids.shape[1])
         calibration.warn_if_longer(self.attention, ids.shape[1])
-        return _all_logits(self, ids, counts)
+        return _all_logits(self, ids, counts, lookahead)
 
     def prefill(
         self,
@@ -295,9 +302,9 @@ def with_weights(model: Llama, changes: checkpoint.Weights) -> Llama:
     return Llama(model.config, weights, model.attention, model.implementation, model.mesh)
 
 
-@ModelJit
-def _all_logits(model: Llama, tokens: jax.Array, counts: jax.Array) -> jax.Array:
-    return logits_of(model, forward(model, tokens, counts).hidden)
+@functools.partial(ModelJit, static_argnames="lookahead")
+def _all_logits(model: Llama, tokens: jax.Array, counts: jax.Array, lookahead: bool) -> jax.Array:
+    return logits_of(model, forward(model, tokens, counts, lookahead=lookahead).hidden)
 
 
 def read_config(source: Source, overrides: Mapping[str, Any] | None) -> LlamaConfig:

@@ -50,17 +50,20 @@ def limits_of(model: "Llama", limit: Any = None) -> jax.Array:
     return jnp.full(shape, limit, jnp.float32)[:, None]
 
 
-def sparse(model: "Llama", ends: jax.Array | None = None, limit: Any = None) -> Strategy:
+def sparse(
+    model: "Llama", ends: jax.Array | None = None, limit: Any = None, *, lookahead: bool = True
+) -> Strategy:
     """The model's own setting, for prompts that end at `ends` [B]. It records the densities."""
     assert model.attention is not None
     dense_from = ends - BLOCK if ends is not None and has_dense_end(model.attention) else None
-    bound = functools.partial(_sparse, config_of(model.attention), model.implementation)
+    bound = functools.partial(_sparse, config_of(model.attention), model.implementation, lookahead)
     return Strategy(jax.tree_util.Partial(bound, dense_from), limits_of(model, limit), True)
 
 
 def _sparse(
     config: AnchorConfig,
     implementation: Implementation,
+    lookahead: bool,
     dense_from: jax.Array | None,
     query: jax.Array,
     key: jax.Array,
@@ -69,7 +72,14 @@ def _sparse(
     limit: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     out, _, kept = attend(
-        query, key, value, mask, config, implementation=implementation, limit=limit
+        query,
+        key,
+        value,
+        mask,
+        config,
+        implementation=implementation,
+        limit=limit,
+        lookahead=lookahead,
     )
     has_candidates = key.shape[1] > max(config.step, 2) * BLOCK and mask.sliding_window is None
     if dense_from is not None and has_candidates:

@@ -45,10 +45,11 @@ def prefill_step(
 
     `ends` [B] is where the prompts end, in this step or a later one, and `totals` is `forward`'s.
     With `targets` [1, T], each one's log-probability, and whether it is the likeliest, take the
-    place of the logits.
+    place of the logits, and no row looks ahead.
     """
     strategy = None if ends is None else sparse(model, ends)
     options: Any = {"mode": mode, "strategy": strategy, "totals": totals}
+    options["lookahead"] = targets is None
     hidden, longer, _ = forward(model, tokens, counts, cache, **options, last_only=targets is None)
     assert longer is not None
     if targets is not None:
@@ -121,9 +122,11 @@ class Prefill:
 
         xp: Any = jnp if prompts.is_traced(ids, counts, before) else np
         # Each sequence is cut at multiples of the chunk size, counting its prefix.
-        behind = before % chunk if chunk < width else 0 * before
+        # Scored rows are cut even if they fit one chunk: their number must not move the cuts.
+        is_cut = chunk < width or (then is not None and chunk_size is not None)
+        behind = before % chunk if is_cut else 0 * before
         most_behind = chunk - 1 if prompts.is_traced(behind) else int(behind.max())
-        pieces = ceil_div(width + most_behind, chunk) if chunk < width else 1
+        pieces = ceil_div(width + most_behind, chunk) if is_cut else 1
         size = chunk if chunk < width else min(prompts.bucket(width), chunk_size or 2**30)
         if parallel.shares(model.mesh) > 1 and model.attention is None and not is_new:
             mode = "decode" if size <= 2 * BLOCK else mode  # It leaves the cache where it is.

@@ -49,6 +49,8 @@ def aligned(config: LlamaConfig, tokens: Tokens, mask: Tokens | None) -> tuple[A
         if not traced and not np.isin(flags, (0, 1)).all():
             raise ValueError("mask must be 1 or True for a real token, and 0 or False for padding")
         counts, order = (flags != 0).sum(1), xp.argsort(flags == 0, axis=1, stable=True)
+        # A traced mask cannot be refused. A sequence with no tokens gets NaN for its logits.
+        counts = xp.where(((flags == 0) | (flags == 1)).all(1), counts, 0)
         ids = xp.take_along_axis(xp.where(flags != 0, ids, 0), order, axis=1)
     if not traced:
         if not counts.all():

@@ -27,7 +27,7 @@ from anchor_jax.pallas_kernels.mosaic.layouts import (
 )
 from anchor_jax.pallas_kernels.mosaic.lists import Work
 from anchor_jax.pallas_kernels.mosaic.options import THREAD_BLOCKS, Tiling
-from anchor_jax.pallas_kernels.mosaic.softmax import Scale
+from anchor_jax.pallas_kernels.mosaic.softmax import Scale, weighed
 
 _SIDE = WGMMA_ROWS  # Keys in a tile, and rows in a strip.
 
@@ -75,6 +75,7 @@ def _body(
     moves, split = options.moves, lax.axis_index("split")
     find_work = functools.partial(Work, refs, saved.lse, tiling, moves)
     work = find_work()
+    is_mixed = refs.lows is not None
 
     def fetch(strip: jax.Array) -> None:
         for source, ring in zip((refs.query, saved.d_out), rings, strict=True):
@@ -107,16 +108,19 @@ def _body(
         squashed = scaling.squashed(options.scores((keys, queries)))
         entries = iota(_SIDE, PER_ROW)
         scores = moves.mask_before(squashed, entries - work.lead(row, tile))
-        if refs.lows is not None:
+        if is_mixed:
             lows = along_columns(work.lows(row, _SIDE, tile, PER_COLUMN))
             scores = jnp.where(along_rows(entries, _SIDE) >= lows, scores, -jnp.inf)
         weights = jnp.exp2(scores * scaling.factor - along_columns(per_column(saved.lse) * LOG2_E))
+        if is_mixed:  # Another segment's row may have a NaN for its log-sum-exp.
+            weights = jnp.where(scores == -jnp.inf, 0.0, weights)
         if d_values is not None:
             d_values = options.multiply_add(d_values, weights.astype(keys.dtype), d_outs)
         if d_keys is not None:
-            weights = scaling.slopes(weights, squashed)
+            weights = scaling.slopes(weights, squashed, is_mixed)
             d_weights = options.scores((values, d_outs)) - along_columns(per_column(saved.delta))
-            d_keys = options.multiply_add(d_keys, (weights * d_weights).astype(keys.dtype), queries)
+            slopes = weighed(weights, d_weights, is_mixed)
+            d_keys = options.multiply_add(d_keys, slopes.astype(keys.dtype), queries)
         return d_keys, d_values
 
     def one_tile(number: jax.Array) -> None:

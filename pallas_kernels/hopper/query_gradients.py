@@ -20,7 +20,7 @@ from anchor_jax.pallas_kernels.mosaic.layouts import (
 )
 from anchor_jax.pallas_kernels.mosaic.lists import Work
 from anchor_jax.pallas_kernels.mosaic.options import Tiling
-from anchor_jax.pallas_kernels.mosaic.softmax import Scale
+from anchor_jax.pallas_kernels.mosaic.softmax import Scale, weighed
 
 _TILING = Tiling(rows=64, key_tile=64, stages=2)
 
@@ -74,9 +74,10 @@ def query_gradients(
                 scores = squashed if biases is None else squashed + along_columns(biases)
                 scores = work.masked(scores, 0, tile) if masked else scores
                 weights = jnp.exp2(scores * scaling.factor - along_rows(lse, key_tile))
-                weights = scaling.slopes(weights, squashed)
+                is_mixed = masked and refs.lows is not None
+                weights = scaling.slopes(weights, squashed, is_mixed)
                 d_weights = options.scores((d_outs, values)) - along_rows(delta, key_tile)
-                slopes = weights * d_weights
+                slopes = weighed(weights, d_weights, is_mixed)
                 return following, options.multiply_add(total, slopes.astype(dtype), keys)
 
             state: tuple[jax.Array, ...] = (

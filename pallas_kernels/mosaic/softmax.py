@@ -24,9 +24,14 @@ class Scale:
     def squashed(self, products: jax.Array) -> jax.Array:
         return products if self.cap is None else jnp.tanh(products * (self.scale / self.cap))
 
-    def slopes(self, x: jax.Array, squashed: jax.Array) -> jax.Array:
-        """`x`, times the slope of the cap."""
-        return x if self.cap is None else x * (1 - squashed * squashed)
+    def slopes(self, weights: jax.Array, squashed: jax.Array, is_mixed: bool) -> jax.Array:
+        """`weights`, times the slope of the cap. See `weighed` for `is_mixed`."""
+        return weights if self.cap is None else weighed(weights, 1 - squashed * squashed, is_mixed)
+
+
+def weighed(weights: jax.Array, x: jax.Array, is_mixed: bool) -> jax.Array:
+    """Their product. In a tile that `is_mixed` from several segments, 0 cancels a NaN too."""
+    return jnp.where(weights == 0, 0.0, weights * x) if is_mixed else weights * x
 
 
 def start(rows: int) -> tuple[jax.Array, jax.Array]:

@@ -52,6 +52,37 @@ def dense_float64(query, key, value, offset=0):
     return weights @ np.asarray(value, np.float64) / weights.sum(1, keepdims=True)
 
 
+def assert_segments_keep_their_gradients(implementation, dtype, head_dim=64, cap=None):
+    """Whatever goes wrong in one segment, the outputs and gradients of the others stay."""
+    length, edges = 700, (40, 610)
+    options = {"config": AnchorConfig(budget=0.3, step=2), "logits_soft_cap": cap}
+    options |= {"segment_ids": runs(*edges, length=length), "implementation": implementation}
+
+    @jax.jit
+    def passes(query, key, value, d_out, d_lse):
+        op = functools.partial(anchor_attention, return_residual=True, **options)
+        (out, _), pull_back = jax.vjp(op, query, key, value)
+        return out, *pull_back((d_out, d_lse))
+
+    arrays = striped_inputs(6, (1, length, 1, head_dim), 1, dtype, 2)
+    clean = [*map(np.array, arrays), np.array(arrays[2]), np.ones((1, length, 1), np.float32)]
+    want, huge = passes(*clean), min(1e20, float(jnp.finfo(dtype).max))
+    faults = [((3,), np.nan), ((4,), np.inf), ((0, 1, 2, 3), huge), ((2,), jnp.finfo(dtype).max)]
+    for rows in (np.r_[edges[0] : edges[1]], np.r_[: edges[0], edges[1] : length]):
+        for changed, fault in faults:
+            given = [x.copy() for x in clean]
+            for index in changed:
+                given[index][:, rows] = fault * np.sign(np.float32(given[index][:, rows]))
+            got = [np.float32(x) for x in passes(*given)]
+            for ours, theirs in zip(got, want, strict=True):
+                others = [np.delete(np.float32(x), rows, 1) for x in (ours, theirs)]
+                # The kernels' atomic sums may differ in their last bits.
+                slack = 0 if implementation == "xla" else Tolerance.of(dtype).output / 100
+                assert relative_error(*others) <= slack, f"{fault} in the inputs {changed}"
+            if not np.isfinite(fault):  # It must not vanish from its own segment.
+                assert not np.isfinite(got[2][:, rows]).all(-1).any()
+
+
 class BackendSuite:
     implementation = "xla"
     dtype = jnp.float32
@@ -166,6 +197,13 @@ class BackendSuite:
             out = run(query, key, value).out
             np.testing.assert_array_equal(out[:, kept], first.out[:, kept])
             self.assertTrue((out[:, rows] != first.out[:, rows]).any())
+
+    def test_no_lookahead_under_a_cap(self):
+        arrays = striped_inputs(5, (1, 900, 1, self.head_dim), 1, self.dtype, 1)
+        config = AnchorConfig(budget=0.3, step=1)
+        where = {"segment_ids": runs(30, length=900), "logits_soft_cap": 12.0, "fused": True}
+        result = verify(*arrays, config, self.implementation, lookahead=False, **where)
+        self.assertBetween(result.density.min(), 0.2, 0.95)
 
     def test_one_token(self):
         arrays = striped_inputs(2, (1, 1, 1, self.head_dim), 1, self.dtype)

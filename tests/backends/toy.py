@@ -19,7 +19,7 @@ class Toy(Backend):
             weights = np.zeros(shape)
             for b, n, _, head in _heads(task, plan):
                 limits = (task.limit[b, n], None)[:: -1 if how.is_sampled else 1]
-                weights[b, n, : len(head.groups())] = head.select(rule, *limits, how.probes)
+                weights[b, n, : len(head.groups())] = head.chosen(rule, *limits, how.probes)
             codes = np.where(weights, 1 + np.round(2 * np.log(np.maximum(weights, 1))), 0)
             return np.stack([codes.astype(int) >> i & 1 for i in range(how.planes)], 3) > 0
 
@@ -60,6 +60,7 @@ def _heads(task, plan):
     where = {"q_offset": task.mask.start, "key_value_seq_lengths": task.mask.stop}
     where |= {"segment_ids": task.mask.segments, "local_window_size": task.mask.sliding_window}
     where |= {"scale": plan.scoring.scale, "logits_soft_cap": plan.scoring.cap}
+    where["lookahead"] = not plan.selection.is_for_next_group
     if getattr(task, "sink_logits", None) is not None:
         where["sink_logits"] = task.sink_logits[0]
     return reference.heads(task.query, task.key, plan.step, **where)

@@ -108,7 +108,7 @@ class FileTest(parameterized.TestCase):
 class ModelTest(parameterized.TestCase):
     def test_each_head_takes_its_own_budget(self):
         self.assertIs(tiny().attention, PLAN)
-        assert_close(tiny()(TOKENS), by_hand(PLAN, 0)[0])
+        assert_close(tiny()(TOKENS, lookahead=True), by_hand(PLAN, 0)[0])
         self.assertIsNone(tiny().with_attention(None).attention)
         self.assertEqual(tiny().with_attention(BUDGET).attention, BUDGET)
 

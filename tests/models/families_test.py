@@ -13,7 +13,7 @@ from flax import nnx
 from anchor_jax import AnchorConfig
 from anchor_jax.evaluation import calibrate, fidelity
 from anchor_jax.evaluation.store import Store
-from anchor_jax.models import Llama, LlamaConfig, generate
+from anchor_jax.models import Llama, LlamaConfig, generate, score
 from anchor_jax.models.decoder import experts
 from anchor_jax.tuning import merge, split
 from tests import support
@@ -98,6 +98,14 @@ class LongRopeTest(absltest.TestCase):
             assert_close(logits[0], last)
         logits, _ = model.prefill(tokens[:, 50:60], cache=cache.truncate(50))
         assert_close(logits[0], want["lasts"][0])
+
+    def test_scores_across_the_switch_are_those_of_the_whole_sequence(self):
+        model, tokens = load("phi3"), golden("phi3")["tokens"]
+        before = score(model, tokens[0, :60], [tokens[0, 60:63]])
+        across, after = score(model, tokens[0, :60], [tokens[0, 60:], tokens[0, 60:63]])
+        logprobs = np.asarray(jax.nn.log_softmax(model(tokens)))[0, 59:-1]
+        assert_close(across.logprobs, logprobs[np.arange(len(logprobs)), tokens[0, 60:]])
+        np.testing.assert_array_equal(after.logprobs, before[0].logprobs)
 
     def test_under_jit_a_stale_cache_gives_nan(self):
         model, tokens = load("phi3"), golden("phi3")["tokens"]

@@ -11,7 +11,9 @@ from absl.testing import absltest, parameterized
 from anchor_jax import AnchorConfig
 from anchor_jax.models import Llama
 from anchor_jax.models.config import LlamaConfig
-from anchor_jax.models.runtime import cache
+from anchor_jax.models.decoder.forward import forward
+from anchor_jax.models.decoder.strategy import sparse
+from anchor_jax.models.runtime import cache, prompts
 from anchor_jax.models.runtime.prefill import prefill_step
 from anchor_jax.models.weights import checkpoint
 from tests import support
@@ -29,7 +31,7 @@ def tiny(attention):
 
 @functools.cache
 def plain(attention):
-    return np.asarray(tiny(attention)(TOKENS))
+    return np.asarray(tiny(attention)(TOKENS, lookahead=True))
 
 
 class PrefillTest(parameterized.TestCase):
@@ -96,6 +98,33 @@ class PrefillTest(parameterized.TestCase):
         padded = np.pad(TOKENS, ((0, 0), (9, 0)), constant_values=-1)
         assert_close(run(tiny(None), padded, padded >= 0), plain(None)[:, -1])
         self.assertTrue(np.isnan(run(tiny(None), padded, padded < 999)).all())
+
+    def test_a_traced_mask_that_is_not_of_0_and_1_gives_nan(self):
+        model = tiny(None)
+        run = jax.jit(lambda mask: model.prefill(TOKENS[:, :4].repeat(4, 0), mask)[0])
+        masks = np.float32([[0, 0, 0, -1e9], [-np.inf, 0, 0, 0], [1, 1, 2, 2], [1, 1, 1, 0]])
+        logits = run(masks)
+        self.assertTrue(np.isnan(logits[:3]).all())
+        assert_close(logits[3], plain(None)[0, 2])
+
+    def test_a_jit_that_closes_over_the_model(self):
+        model = tiny(AnchorConfig())  # Under a budget, a short prompt takes the dense model.
+        assert_close(jax.jit(lambda x: model.prefill(x)[0])(TOKENS[:, :9]), plain(None)[:, 8])
+        jax.eval_shape(lambda x: model.with_attention(SPARSE)(x), TOKENS)
+        self.assertEqual(model.attention, AnchorConfig())
+
+    def test_a_models_density_leaves_padding_out(self):
+        model = tiny(SPARSE)
+
+        @jax.jit
+        def density(tokens, mask):
+            ids, counts = prompts.aligned(model.config, tokens, mask)
+            return forward(model, ids, counts, strategy=sparse(model)).records
+
+        padded = np.pad(TOKENS[:, :600], ((0, 0), (300, 0)), constant_values=-1)
+        want = density(TOKENS[:, :600], None)
+        self.assertLess(want.mean(), 0.95)
+        assert_close(density(padded, padded >= 0), want)
 
     def test_fifty_lengths_cost_a_handful_of_compiles(self):
         model = Llama.from_pretrained(

@@ -14,6 +14,7 @@ from anchor_jax.models import Llama
 from anchor_jax.testing import reference
 from anchor_jax.testing.synthetic import striped_inputs
 from tests import support
+from tests.backends import suite
 
 SPARSE, DENSE = AnchorConfig(theta=4.0, step=1), AnchorConfig(theta=np.inf, step=1)
 ARRAYS = striped_inputs(0, (2, 600, 2, 16), 1, step=1)
@@ -54,7 +55,9 @@ class GradientTest(parameterized.TestCase):
         config = AnchorConfig(budget=0.9, step=1)
         features = {"segment_ids": IDS, "logits_soft_cap": cap, "query_seq_lengths": [600, 555]}
         given = (*ARRAYS, jnp.array([5.0, 8.0]))
-        stripes = select_stripes(*ARRAYS[:2], config=config, sink_logits=given[3], **features)
+        stripes = select_stripes(
+            *ARRAYS[:2], config=config, sink_logits=given[3], lookahead=False, **features
+        )
         self.assertLess(stripes.density.max(), 0.95)
 
         def ours(query, key, value, logits):
@@ -85,7 +88,8 @@ class GradientTest(parameterized.TestCase):
 
     def test_jit_vmap_scan_remat_and_given_stripes(self):
         slopes = functools.partial(jax.grad, argnums=(0, 1, 2))
-        want, stripes = slopes(sparse_loss)(*ARRAYS), select_stripes(*ARRAYS[:2], config=SPARSE)
+        want = slopes(sparse_loss)(*ARRAYS)
+        stripes = select_stripes(*ARRAYS[:2], config=SPARSE, lookahead=False)
         ways = {
             "vmap": lambda *x: jax.vmap(sparse_loss)(*x).sum(),
             "scan": lambda *x: jax.lax.scan(lambda s, y: (s + sparse_loss(*y), None), 0.0, x)[0],
@@ -99,6 +103,10 @@ class GradientTest(parameterized.TestCase):
                 assert_close(jax.jit(slopes(loss))(*ARRAYS), want)
         with jax.enable_x64():
             assert_close(jax.vmap(slopes(sparse_loss))(*ARRAYS), want)
+
+    @parameterized.parameters(None, 9.0)
+    def test_a_fault_stays_in_its_segment(self, cap):
+        suite.assert_segments_keep_their_gradients("xla", jnp.float32, 16, cap)
 
     def test_memory_grows_with_the_length_and_not_its_square(self):
         def temporaries(length):

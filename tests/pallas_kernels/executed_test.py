@@ -79,6 +79,9 @@ class RaggedTest(parameterized.TestCase):
         result = verify(*arrays, config, driver(name), gradients=name == "H100", **where)
         self.assertBetween(result.density[0, 0], 0.2, 0.95)
 
+    def test_a_fault_stays_in_its_segment(self):
+        suite.assert_segments_keep_their_gradients(driver("H100"), jnp.bfloat16, cap=9.0)
+
     def test_more_probes_than_one_sweep_takes(self):
         self.check(driver("L4"), "bfloat16", 128, AnchorConfig(budget=0.2, step=4, probes=8))
 
