@@ -6,11 +6,11 @@ transformers reads the tokenizer's files and renders its chat template. It is gi
 
 import datetime
 import functools
+import inspect
 import json
 import logging
 import os
 import re
-import secrets
 import tempfile
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,7 +19,10 @@ from typing import Any
 
 import tokenizers
 
+from anchor_jax.models import prompt_format
+from anchor_jax.models.controls import Controls
 from anchor_jax.models.hub import Source
+from anchor_jax.models.messages import Messages, checked, plain
 from anchor_jax.system import files
 
 TEMPLATE = "chat_template.jinja"
@@ -27,15 +30,8 @@ FILES = (
     *("tokenizer.json", "tokenizer_config.json", TEMPLATE),
     *("special_tokens_map.json", "added_tokens.json"),
 )
-_RESERVED = ("messages", "conversation", "chat_template", "tokenize", "continue_final_message")
+_RESERVED = ("messages", "conversation", "chat_template", "tokenize")
 _DAY, _DATE = "the day", re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
-# Gemma has tokens for these, and they are a document's own text.
-_HTML = re.compile(
-    r"</?([abisu]|h[1-6]|t[rhd]|t(head|body|foot)|table|caption|blockquote|strong|em|su[bp]|code"
-    r"|html|body|img|span|[uo]l|li|div|iframe|footer|bbox)>"
-)
-
-type Messages = Iterable[Mapping[str, Any]]
 
 
 class Tokenizer:
@@ -64,31 +60,12 @@ class Tokenizer:
         self._library, self._decoder, self._unreachable = library, library.backend_tokenizer, ""
         self._decoder.no_truncation()
         self._decoder.no_padding()
-        # The encoder never matches a control token's own spelling. It matches a secret alias, which
-        # only the template's text is given. Some families leave their markup unflagged.
-        added, named = self._decoder.get_added_tokens_decoder(), library.all_special_tokens
-        self._special = {n for n, token in added.items() if token.special or token.content in named}
-        controls = {
-            number: token
-            for number, token in added.items()
-            if number in self._special or _is_markup(token.content, str(library.chat_template))
-        }
-        self._encoder = tokenizers.Tokenizer.from_str(self._decoder.to_str())
-        self._encoder.add_special_tokens([_like(t, t.content, True) for t in controls.values()])
-        self._encoder.encode_special_tokens = True
-        self._secret = secrets.token_hex(8)
-        self._aliases = {t.content: f"<{self._secret}:{n}>" for n, t in controls.items()}
-        self._encoder.add_tokens([_like(t, self._aliases[t.content]) for t in controls.values()])
-        self._real_ids = {
-            self._encoder.token_to_id(self._aliases[t.content]): n for n, t in controls.items()
-        }
-        self._control = _any_of(self._aliases)
-        # A template that edits a message could join two harmless parts of it into a control token.
-        openers = {
-            x[0] for x in self._aliases if not (x[0].isalnum() or x[0].isspace() or x[0] in "(:)")
-        }
-        self._risky = _any_of([*self._aliases, *openers])
-        self._flagged = _any_of(added[number].content for number in self._special)
+        self._controls = Controls(
+            self._decoder, library.all_special_tokens, str(library.chat_template)
+        )
+        self._special = self._controls.special
+        section = library.init_kwargs.get(prompt_format.SECTION)
+        self._format = prompt_format.PromptFormat.from_json(section)
 
     def encode(self, text: str, *, special_tokens: bool = True, trusted: bool = False) -> list[int]:
         """Plain text.
@@ -104,19 +81,22 @@ class Tokenizer:
         except UnicodeEncodeError as error:
             raise ValueError(f"text is not valid Unicode at character {error.start}") from error
         if not trusted:
-            return self._encoder.encode(text, add_special_tokens=special_tokens).ids
+            return self._controls.encode(text, special_tokens)
         has_start = bool(self._library.bos_token) and text.startswith(self._library.bos_token)
         return self._decoder.encode(text, add_special_tokens=special_tokens and not has_start).ids
 
     def encode_chat(self, messages: Messages, /, **variables: Any) -> list[int]:
-        """Messages with a `role` and a `content`, up to where the assistant's answer starts.
+        """Any messages that the template takes, up to where the assistant's answer starts.
 
         `variables` go to the template, such as `enable_thinking=False` or `tools=[...]`.
         """
         return encode_chat(self, messages, variables)
 
-    def encode_prompt(self, text: str, *, raw: bool = False, **variables: Any) -> list[int]:
-        """One message from the user; or plain text, if `raw` or if there is no chat template."""
+    def encode_prompt(self, text: str, *, raw: bool | None = None, **variables: Any) -> list[int]:
+        """One message from the user; or plain text, if `raw` or if there is no chat template.
+
+        By default, it is `raw` for a model that was tuned on plain text.
+        """
         return encode_prompt(self, text, raw, variables)
 
     def decode(self, tokens: Iterable[int]) -> str:
@@ -136,11 +116,15 @@ class Tokenizer:
 
 
 class Pieces:
-    """Decodes a token at a time. A piece is decoded after the one before, which it may lean on."""
+    """Decodes a token at a time. A piece is decoded after the one before, which it may lean on.
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._given = tokenizer, 0
-        self._tokens: list[int] = []
+    Some decoders drop the space that a text starts with. If it `goes_on` from other text, it stays.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, goes_on: bool = False) -> None:
+        self._tokenizer = tokenizer
+        self._tokens = tokenizer.encode("a", special_tokens=False) if goes_on else []
+        self._given = len(self._tokens)
 
     def add(self, token: int) -> str:
         spelling = self._tokenizer._decoder.id_to_token(int(token))
@@ -170,47 +154,49 @@ def has_template(tokenizer: Tokenizer) -> bool:
     return bool(tokenizer._library.chat_template)
 
 
-def encode_prompt(
-    tokenizer: Tokenizer, text: str, raw: bool, variables: Mapping[str, Any], answer: str = ""
-) -> list[int]:
-    """With the start of the `answer`, which is tokenized as joined to it."""
-    if not raw and has_template(tokenizer):
-        return encode_chat(tokenizer, [{"role": "user", "content": text}], variables, answer)
+def is_chat(tokenizer: Tokenizer, raw: bool | None, variables: Mapping[str, Any]) -> bool:
+    """Whether prompts go through the chat template. With `raw=None`, as the model was tuned."""
+    if not (tokenizer._format.raw if raw is None else raw) and has_template(tokenizer):
+        return True
     if variables:
         raise ValueError(f"no chat template is used, so nothing reads {sorted(variables)}")
+    return False
+
+
+def encode_prompt(
+    tokenizer: Tokenizer,
+    text: str,
+    raw: bool | None,
+    variables: Mapping[str, Any],
+    answer: str = "",
+) -> list[int]:
+    """With the start of the `answer`, which is tokenized as joined to it."""
+    if is_chat(tokenizer, raw, variables):
+        return encode_chat(tokenizer, [{"role": "user", "content": text}], variables, answer)
     return tokenizer.encode(text + answer)
 
 
 def encode_chat(
     tokenizer: Tokenizer, messages: Messages, variables: Mapping[str, Any], answer: str = ""
 ) -> list[int]:
-    hidden: list[str] = []
+    controls = tokenizer._controls
+    text = controls.rendered(
+        functools.partial(render, tokenizer), checked(messages), _completed(tokenizer, variables)
+    )
+    return tokenizer.encode(text + controls.answer(answer), special_tokens=False)
 
-    def hide(match: re.Match[str]) -> str:
-        hidden.append(match[0])
-        return f"({tokenizer._secret}:{len(hidden) - 1})"
 
-    def safe(x: Any, pattern: re.Pattern[str]) -> Any:
-        if isinstance(x, Mapping):
-            return {safe(name, pattern): safe(y, pattern) for name, y in x.items()}
-        if isinstance(x, list | tuple):
-            return [safe(y, pattern) for y in x]
-        return pattern.sub(hide, x) if isinstance(x, str) else x
+def _completed(tokenizer: Tokenizer, variables: Mapping[str, Any]) -> dict[str, Any]:
+    """As plain data, over those that the model was tuned with."""
+    from transformers.utils import get_json_schema
 
-    # An earlier answer's markup, such as `</think>`, is the model's own, and templates look for it.
-    safe_messages = [
-        safe(x, tokenizer._flagged if x["role"] == "assistant" else tokenizer._risky)
-        for x in checked(messages)
-    ]
-    given = {
-        name: x if name.endswith("_token") else safe(x, tokenizer._risky)
-        for name, x in variables.items()
-    }
-    text = render(tokenizer, safe_messages, given)
-    text = tokenizer._control.sub(lambda match: tokenizer._aliases[match[0]], text)
-    text = re.sub(rf"\({tokenizer._secret}:(\d+)\)", lambda match: hidden[int(match[1])], text)
-    tokens = tokenizer.encode(text + answer, special_tokens=False)
-    return [tokenizer._real_ids.get(token, token) for token in tokens]
+    tuned = tokenizer._format
+    completed = plain({_DAY: tuned.day, **tuned.variables, **variables})
+    if completed.get("tools") is not None:
+        completed["tools"] = [
+            get_json_schema(x) if inspect.isroutine(x) else plain(x) for x in completed["tools"]
+        ]
+    return completed
 
 
 def render(tokenizer: Tokenizer, messages: Messages, variables: Mapping[str, Any]) -> str:
@@ -219,7 +205,8 @@ def render(tokenizer: Tokenizer, messages: Messages, variables: Mapping[str, Any
         raise ValueError("this checkpoint has no chat template; use encode")
     if reserved := [name for name in variables if name in _RESERVED]:
         raise ValueError(f"{reserved[0]!r} cannot be a variable of the chat template")
-    options = {"add_generation_prompt": True, **variables, "tokenize": False}
+    starts_answer = not variables.get("continue_final_message")
+    options = {"add_generation_prompt": starts_answer, **variables, "tokenize": False}
     day = options.pop(_DAY, None)
     try:
         if day is not None:  # The library takes no function as a variable.
@@ -260,14 +247,21 @@ def end_of_text(tokenizer: Tokenizer) -> int:
     return token
 
 
-def end_of_turn(tokenizer: Tokenizer) -> int:
-    """The special token that the template puts after an answer, which may not be `eos_token`."""
-    chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": tokenizer._secret}]
-    after = render(tokenizer, chat, {"add_generation_prompt": False}).partition(tokenizer._secret)[
-        2
-    ]
-    found = tokenizer._flagged.match(after.lstrip())
-    return tokenizer._decoder.token_to_id(found[0]) if found else end_of_text(tokenizer)
+def end_of_turn(
+    tokenizer: Tokenizer, messages: Messages, variables: Mapping[str, Any]
+) -> int | None:
+    """The special token that the template puts after an answer to them; or else any `eos_token`."""
+    answer = "5820417396"  # Which no template has.
+    chat = [*messages, {"role": "assistant", "content": answer}]
+    closed = {"add_generation_prompt": False, "continue_final_message": False}
+    text = render(tokenizer, chat, _completed(tokenizer, variables) | closed)
+    after = text.rpartition(answer)[2] if answer in text else ""
+    for token in tokenizer.encode(after, special_tokens=False, trusted=True):
+        if token in tokenizer._special:
+            return token
+        if tokenizer.spell(token).strip():
+            break
+    return tokenizer._library.eos_token_id
 
 
 def special_ids(tokenizer: Tokenizer, spellings: Iterable[str]) -> list[int]:
@@ -317,31 +311,3 @@ def _library() -> Any:
     finally:
         logger.disabled = was_disabled
     return PreTrainedTokenizerFast
-
-
-def checked(messages: Messages) -> list[Mapping[str, Any]]:
-    listed = list(messages)
-    for message in listed:
-        fields = message if isinstance(message, Mapping) else {}
-        if not all(isinstance(fields.get(name), str) for name in ("role", "content")):
-            raise TypeError("each message must map 'role' and 'content' to strings")
-    return listed
-
-
-def _is_markup(spelling: str, template: str) -> bool:
-    is_html = _HTML.fullmatch(spelling) and spelling not in template
-    return bool(re.fullmatch(r"<.+>|\[.+\]", spelling) and not is_html)
-
-
-def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
-
-
-def _like(token: Any, content: str, special: bool = False) -> tokenizers.AddedToken:
-    return tokenizers.AddedToken(
-        content,
-        lstrip=token.lstrip,
-        rstrip=token.rstrip,
-        normalized=token.normalized,
-        special=special,
-    )

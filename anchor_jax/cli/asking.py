@@ -8,10 +8,10 @@ from typing import Any
 
 from anchor_jax.cli import options
 from anchor_jax.models import Conversation, checkpoint_sampling
-from anchor_jax.models.conversation import Prompts
 from anchor_jax.models.runtime.answer import checked_stops
 from anchor_jax.models.runtime.prefix import chunk_for
 from anchor_jax.models.runtime.sampling import Sampling
+from anchor_jax.models.transcript import Transcript
 from anchor_jax.system import cluster, files, progress
 
 _ENDINGS = {
@@ -33,6 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--dense", action="store_true", help="prefill with dense attention")
     options.add_template(parser)
+    parser.add_argument(
+        "--chat",
+        action="store_true",
+        help="use the chat template, even for a model that was tuned on plain text",
+    )
     options.add_json(parser)
     group = parser.add_argument_group("sampling")
     group.add_argument(
@@ -61,10 +66,14 @@ class Asker:
         names = ("temperature", "top_p", "top_k", "repetition_penalty", "seed")
         given = {name: x for name in names if (x := getattr(args, name)) is not None}
         Sampling.checked(**given)
+        if args.stop:
+            given["stop_strings"] = checked_stops(args.stop)
+        if args.raw and args.chat:
+            raise ValueError("--raw does not go with --chat")
+        raw = args.raw if args.raw or args.chat else None
         if args.checkpoint_sampling:
             given = checkpoint_sampling(args.model, revision=args.revision) | given
         self._sampling = given | {"max_new_tokens": args.max_new_tokens}
-        self._sampling["stop_strings"] = checked_stops(args.stop)
         self._is_json, self.meter = args.json, progress.Meter("Prefilling")
         cache = args.cache and args.cache.expanduser()
         if cache:
@@ -76,10 +85,15 @@ class Asker:
         cluster.check_same(repr((question, self._sampling)).encode(), "the question")
         document = None if args.file is None else files.read_text(args.file)
         config, tokenizer = options.inspect_model(args)
-        prompts = Prompts(
-            tokenizer, config.max_position_embeddings, document, args.raw, args.template_variables
+        transcript = Transcript(
+            tokenizer,
+            config.max_position_embeddings,
+            document=document,
+            raw=raw,
+            variables=args.template_variables,
         )
-        self.first_tokens = len(prompts.encode(prompts.with_question([], question)))
+        self.is_raw = not transcript.is_chat
+        self.first_tokens = len(transcript.prompt(transcript.question(question)))
 
         model = options.load_model(args)
         model = model.with_attention(None) if args.dense else model
@@ -88,7 +102,7 @@ class Asker:
             model,
             tokenizer,
             document=document,
-            raw=args.raw,
+            raw=raw,
             template_variables=args.template_variables,
             chunk_size=args.chunk_size or by_default,
             progress=self.meter,

@@ -27,10 +27,13 @@ def run(args: argparse.Namespace) -> int:
         asker.conversation.prefill()
     while line := _next_line(is_terminal):
         try:
-            if (question := line.lstrip("\ufeff").strip()) == "/reset":
+            question = line.lstrip("\ufeff").rstrip("\r\n")
+            if not asker.is_raw:  # In plain text, a space at either end is part of the prompt.
+                question = question.strip()
+            if question.strip() == "/reset":
                 asker.conversation.messages.clear()
                 continue
-            if not question:
+            if not question.strip():
                 progress.note("The question is empty, so it was skipped.")
                 continue
             answer = asker.answer(question)

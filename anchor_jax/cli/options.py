@@ -49,6 +49,10 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 def add_template(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--raw", action="store_true", help="do not use the chat template")
+    add_template_variables(parser)
+
+
+def add_template_variables(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--template-variables",
         type=json_object,

@@ -14,6 +14,7 @@ from typing import Any
 from anchor_jax.cli import options
 from anchor_jax.models.calibration import Calibration, warn_if_longer
 from anchor_jax.models.decoder.llama import checked_dtype
+from anchor_jax.models.tokenizer import end_of_turn
 from anchor_jax.models.weights import tuned
 from anchor_jax.system import progress
 from anchor_jax.tuning import data
@@ -30,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--chat", action="store_true", help="the prompt is a user's message, and not plain text"
     )
+    options.add_template_variables(parser)
     parser.add_argument(
         "--save-every", type=count, default=25, metavar="STEPS", help="(%(default)s)"
     )
@@ -64,13 +66,20 @@ def run(args: argparse.Namespace) -> None:
     options.refuse_in_cluster("tune")
     if args.full and args.mesh:
         raise ValueError("--full does not go with --mesh; tune adapters there")
+    if args.template_variables and not args.chat:
+        raise ValueError("--template-variables are for the chat template, so give --chat too")
     given = {name: x for name in vars(LORA) if (x := getattr(args, name)) is not None}
     settings = dataclasses.replace(FULL if args.full else LORA, **given)
     config, tokenizer = options.inspect_model(args)
     source = options.source(args)
     args.bits = args.bits or tuned.stored_bits(source) or 4
-    train = data.read(args.train, tokenizer, config, args.chat)
-    held_out = [] if args.eval is None else data.read(args.eval, tokenizer, config, args.chat)
+    variables = args.template_variables or {}
+    train = data.read(args.train, tokenizer, config, args.chat, variables)
+    held_out = []
+    if args.eval is not None:
+        held_out = data.read(args.eval, tokenizer, config, args.chat, variables)
+    asked = [{"role": "user", "content": "?"}]
+    end = end_of_turn(tokenizer, asked, variables) if args.chat else None
     warn_if_longer(options.setting(args), max(len(x.prompt) + len(x.completion) for x in train))
     about = {"dtype": checked_dtype(args.dtype).name, "attention": _attention(args)}
     notes, start = Run(
@@ -82,6 +91,8 @@ def run(args: argparse.Namespace) -> None:
         load=functools.partial(options.load_model, args),
         train=train,
         held_out=held_out,
+        prompts=data.format_of(tokenizer, args.chat, variables),
+        end_of_turn=end,
         settings=settings,
         save_every=args.save_every,
     ).finish()
@@ -93,7 +104,7 @@ def run(args: argparse.Namespace) -> None:
     if held_out:
         print(f"Held-out loss: {notes['eval_loss_before']:.4f} -> {notes['eval_loss_after']:.4f}")
     print(f"Training loss, over the last steps: {notes['train_loss']:.4f}")
-    print(f'Try it: anchor-jax generate --model {args.out}{" --raw" * (not args.chat)} "PROMPT"')
+    print(f'Try it: anchor-jax generate --model {args.out} "PROMPT"')
 
 
 def _attention(args: argparse.Namespace) -> str:

@@ -1,9 +1,9 @@
 """Prompts and completions: read, tokenized, and batched by length."""
 
 import datetime
-import functools
+import difflib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,11 +12,13 @@ import numpy as np
 from anchor_jax.models import Tokenizer
 from anchor_jax.models import tokenizer as tokenizing
 from anchor_jax.models.config import LlamaConfig
+from anchor_jax.models.prompt_format import PromptFormat
 from anchor_jax.models.runtime import prompts
-from anchor_jax.system import files
+from anchor_jax.system import files, progress
 
 # Some chat templates write the date, and a run must have the same tokens when it resumes.
-_TODAY = tokenizing.on_day(datetime.datetime(2025, 1, 1))
+_DAY = datetime.date(2025, 1, 1)
+_FIELDS = ("prompt", "completion", "choices")
 
 
 class Example(NamedTuple):
@@ -37,13 +39,31 @@ class Batch(NamedTuple):
     choices: Any  # [B, C], padded with -1. A row with none takes the whole vocabulary.
 
 
-def read(path: str | Path, tokenizer: Tokenizer, config: LlamaConfig, chat: bool) -> list[Example]:
+def format_of(tokenizer: Tokenizer, chat: bool, variables: Mapping[str, Any]) -> PromptFormat:
+    """That of the examples. A tuned model that is tuned further passes its variables on."""
+    if not chat:
+        return PromptFormat(raw=True)
+    return PromptFormat(False, {**tokenizer._format.variables, **variables}, _DAY)
+
+
+def read(
+    path: str | Path,
+    tokenizer: Tokenizer,
+    config: LlamaConfig,
+    chat: bool,
+    variables: Mapping[str, Any] | None = None,
+) -> list[Example]:
     examples = []
+    unread: set[str] = set()
     for place, record in files.read_records(path):
-        texts = [files.string_field(place, record, name) for name in ("prompt", "completion")]
+        prompt, completion = (files.string_field(place, record, name) for name in _FIELDS[:2])
+        unread |= record.keys() - _FIELDS
         try:
-            tokenizing.check_fits(tokenizer, "".join(texts), config.max_position_embeddings)
-            example = encode(tokenizer, texts[0], texts[1], record.get("choices"), chat=chat)
+            _check_spelling(record.keys())
+            tokenizing.check_fits(tokenizer, prompt + completion, config.max_position_embeddings)
+            example = encode(
+                tokenizer, prompt, completion, record.get("choices"), chat=chat, variables=variables
+            )
             prompts.check_fits(config, example.length)
             prompts.aligned(
                 config, [[*example.prompt, *example.completion, *example.choices]], None
@@ -51,21 +71,48 @@ def read(path: str | Path, tokenizer: Tokenizer, config: LlamaConfig, chat: bool
         except ValueError as error:
             raise ValueError(f"{place}: {error}") from error
         examples.append(example)
+    if unread:
+        progress.note(
+            f"{path} has fields that are not read: {sorted(unread)!s:.200}. "
+            f"The model learns from {list(_FIELDS)} alone."
+        )
     return examples
 
 
+def _check_spelling(names: Collection[str]) -> None:
+    """Without its choices, a record would teach something else."""
+    if "choices" in names:
+        return
+    for name in names:
+        if difflib.get_close_matches(name.strip().lower(), ["choices"], cutoff=0.8):
+            raise ValueError(f"the field {name!r} is not read; name it 'choices', or remove it")
+
+
 def encode(
-    tokenizer: Tokenizer, prompt: str, completion: str, choices: Any = None, *, chat: bool = False
+    tokenizer: Tokenizer,
+    prompt: str,
+    completion: str,
+    choices: Any = None,
+    *,
+    chat: bool = False,
+    variables: Mapping[str, Any] | None = None,
 ) -> Example:
+    def pair(answer: str) -> Example:
+        if not answer:
+            raise ValueError("the completion is empty")
+        if chat:
+            return _chat_pair(tokenizer, prompt, answer, variables or {})
+        return _raw_pair(tokenizer, prompt, answer)
+
     if choices is None:
-        return _pair(tokenizer, prompt, completion, chat)
+        return pair(completion)
     if not (isinstance(choices, list) and all(isinstance(x, str) and x for x in choices)):
         raise ValueError(f"choices must be a list of strings, none empty, got {choices!r}")
     if completion not in choices:
         raise ValueError(f"the completion {completion!r} is not among the choices {choices}")
     tokens = {}
     for choice in choices:
-        first, rest, _ = _pair(tokenizer, prompt, choice, chat)
+        first, rest, _ = pair(choice)
         if (count := len(rest) - chat) != 1:  # A chat's last token ends the turn.
             raise ValueError(f"each choice must be one token, and {choice!r} is {count}")
         tokens[choice] = rest[0]
@@ -74,21 +121,24 @@ def encode(
     return Example(first, [tokens[completion]], tuple(tokens.values()))
 
 
-def _pair(tokenizer: Tokenizer, prompt: str, completion: str, chat: bool) -> Example:
+def _chat_pair(
+    tokenizer: Tokenizer, prompt: str, completion: str, variables: Mapping[str, Any]
+) -> Example:
     """The prompt has the tokens that it would have at generation."""
-    if not completion:
-        raise ValueError("the completion is empty")
-    alone = tokenizer.encode(completion, special_tokens=False)
-    if chat:
-        chat_with = functools.partial(
-            tokenizing.encode_chat, tokenizer, [{"role": "user", "content": prompt}], _TODAY
-        )
-        first, whole = chat_with(), chat_with(completion)
-        is_clean = whole[: len(first)] == first and len(whole) > len(first)
-        return Example(
-            first,
-            [*(whole[len(first) :] if is_clean else alone), tokenizing.end_of_turn(tokenizer)],
-        )
+    variables = tokenizing.on_day(_DAY) | dict(variables)
+    asked = [{"role": "user", "content": prompt}]
+    first = tokenizing.encode_chat(tokenizer, asked, variables)
+    whole = tokenizing.encode_chat(tokenizer, asked, variables, completion)
+    if whole[: len(first)] == first and len(whole) > len(first):
+        answer = whole[len(first) :]
+    else:  # A token straddles the two.
+        answer = tokenizer.encode(tokenizer._controls.answer(completion), special_tokens=False)
+    if (end := tokenizing.end_of_turn(tokenizer, asked, variables)) is None:
+        raise ValueError("no token ends a turn: the chat template has none, nor is there eos_token")
+    return Example(first, [*answer, end])
+
+
+def _raw_pair(tokenizer: Tokenizer, prompt: str, completion: str) -> Example:
     first = tokenizer.encode(prompt)
     if not first:
         raise ValueError("the prompt is empty, so nothing predicts the completion's first token")
@@ -99,7 +149,7 @@ def _pair(tokenizer: Tokenizer, prompt: str, completion: str, chat: bool) -> Exa
         )
         if start and whole[: len(start)] == start and len(whole) > len(start):
             return Example(first, whole[len(start) :])
-    return Example(first, alone)
+    return Example(first, tokenizer.encode(completion, special_tokens=False))
 
 
 def bucket(length: int) -> int:

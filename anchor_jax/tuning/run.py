@@ -8,11 +8,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from anchor_jax.models import Llama
+from anchor_jax.models import Llama, prompt_format
+from anchor_jax.models.decoder.llama import read_config
 from anchor_jax.models.hub import Source
 from anchor_jax.models.weights import tuned
 from anchor_jax.models.weights.checkpoint import Weights
-from anchor_jax.system import progress
+from anchor_jax.system import files, progress
 from anchor_jax.tuning import data, folder, loop, objective
 from anchor_jax.tuning.data import Example
 from anchor_jax.tuning.parts import merge, split
@@ -31,6 +32,8 @@ class Run:
     load: Callable[[Path | None], Llama]  # From a folder, or else from `source`.
     train: list[Example]
     held_out: list[Example]
+    prompts: prompt_format.PromptFormat  # Of the examples.
+    end_of_turn: int | None  # The token after a chat's completion.
     settings: Settings
     save_every: int
 
@@ -50,6 +53,7 @@ class Run:
             notes = folder.last_notes(self.out)
             if notes is not None:
                 folder.check_model(self.out, self.source, self.overrides)
+                self._write_format()
             if notes is None:
                 weights, frozen = self._split(None)
                 notes = self._start(identity, weights, frozen)
@@ -75,8 +79,25 @@ class Run:
         notes = {"steps": self.settings.steps, "steps_done": 0, "eval_loss_before": before}
         with progress.stage(f"Writing {self.out}"):
             folder.fill(self.out, identity, self.source, self.overrides, frozen, self.bits)
+            self._write_format()
             tuned.write(self.out / tuned.TUNED, weights, notes)
         return notes
+
+    def _write_format(self) -> None:
+        """Tells whatever loads the folder how to prompt the model, and where its answers end."""
+        own = Source.of(self.out)
+
+        def update(name: str, entries: dict[str, Any]) -> None:
+            stored = own.json(name, required=False)
+            if stored | entries != stored:
+                files.write_json(self.out / name, stored | entries)
+
+        update("tokenizer_config.json", {prompt_format.SECTION: self.prompts.to_json()})
+        stops = read_config(own, None).stop_tokens
+        if self.end_of_turn is not None and self.end_of_turn not in stops:
+            # A new generation_config.json would hide the sampling that config.json sets.
+            name = "generation_config.json" if own.find("generation_config.json") else "config.json"
+            update(name, {"eos_token_id": [*stops, self.end_of_turn]})
 
     def _tune(self, weights: Weights, frozen: Llama, notes: Notes) -> Notes:
         """Takes the remaining steps."""

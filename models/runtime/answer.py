@@ -13,15 +13,21 @@ def checked_stops(stop_strings: str | Iterable[str]) -> list[str]:
 
 
 class Answer:
-    def __init__(self, tokenizer: Tokenizer, stops: list[str]) -> None:
-        self._pieces, self._stops = Pieces(tokenizer), stops
+    """With `goes_on`, the text is what the tokens add to a prompt's text."""
+
+    def __init__(self, tokenizer: Tokenizer, stops: list[str], goes_on: bool = False) -> None:
+        self._pieces, self._stops = Pieces(tokenizer, goes_on), stops
+        self._spellings = tokenizer._controls.markup
         self._certain, self._taken = "", 0
         self.text, self.is_stopped = "", False
+        self.markup: set[int] = set()  # Where in the text the markup tokens start.
 
     def add(self, token: int) -> None:
         searched = max(len(self._certain) - max(map(len, self._stops), default=0), 0)
         self._certain += self._pieces.add(token)
         self.text = self._certain + self._pieces.rest()
+        if token in self._spellings:
+            self.markup.add(self.text.rfind(self._spellings[token]))
         if found := [at for x in self._stops if (at := self.text.find(x, searched)) >= 0]:
             self.text, self.is_stopped = self.text[: min(found)], True
 

@@ -30,6 +30,7 @@ class Request:
     stop_tokens: list[int]
     stop_strings: list[str]
     tokenizer: Tokenizer | None
+    joins: bool = False  # The new text goes on from the prompt's, and so keeps its first space.
 
     @classmethod
     def checked(
@@ -86,10 +87,17 @@ class Generation:
         self.tokens: list[list[int]] = [[] for _ in counts]
         self.logprobs: list[list[float]] = [[] for _ in counts]
         self.reasons: list[Reason | None] = [None for _ in counts]
-        tokenizer, self._is_closed = request.tokenizer, False
-        self._answers = (
-            [Answer(tokenizer, request.stop_strings) for _ in counts] if tokenizer else []
-        )
+        self._is_closed = False
+        self._answers: list[Answer] = []
+        if (tokenizer := request.tokenizer) is not None:
+            for has_text in self._have_text(tokenizer):
+                self._answers.append(
+                    Answer(tokenizer, request.stop_strings, request.joins and has_text)
+                )
+
+    def _have_text(self, tokenizer: Tokenizer) -> list[bool]:
+        """Whether each prompt holds more than special tokens."""
+        return [not tokenizer._special.issuperset(np.flatnonzero(x).tolist()) for x in self._seen]
 
     @property
     def cache(self) -> KVCache:
@@ -99,7 +107,7 @@ class Generation:
 
     @property
     def texts(self) -> list[str]:
-        """Each sequence's new text, up to any stop string."""
+        """What each sequence adds to its prompt's text, up to any stop string."""
         if not self._answers:
             raise ValueError("texts needs a tokenizer: pass tokenizer= to stream or generate")
         return [answer.text for answer in self._answers]
@@ -218,6 +226,7 @@ def stream(
         seed=seed,
     )
     prompt = (*prompts.aligned(model.config, tokens, mask), cache)
+    request = dataclasses.replace(request, joins=True)
     return Generation(model, request, Prefill(chunk_size=chunk_size), prompt)
 
 

@@ -15,6 +15,7 @@ from anchor_jax.models.runtime import prompts
 from anchor_jax.models.runtime.generation import Generation, Request
 from anchor_jax.models.runtime.prefill import Prefill
 from anchor_jax.pallas_kernels.blocks import BLOCK
+from anchor_jax.system.processes import uninterrupted
 
 
 def common_start(first: Sequence[int], second: Sequence[int]) -> int:
@@ -34,32 +35,46 @@ def chunk_for(model: Llama, length: int) -> int:
 
 
 class Prefix:
-    """Whenever it is interrupted, its cache holds the first `cache.lengths` of `_tokens`."""
+    """Whenever it is interrupted, its cache holds the first `cache.lengths` of `_given()`.
+
+    A prefill looks ahead: a group's stripes are chosen by all of its rows, and a prompt's last
+    block is dense. So a row that stays may be *stale*: it depends on tokens that were cut off.
+    """
 
     def __init__(self, model: Llama, prefill: Prefill = Prefill()) -> None:  # noqa: B008 (frozen)
         self.model, self.prefill = model, prefill
         self.cache: KVCache | None = None
         self._tokens: list[int] = []
         self._generation: Generation | None = None
+        self._stale_from: int | None = None  # Every later row has read that one.
 
     @property
     def tokens(self) -> list[int]:
         """Those in the cache."""
         if self.cache is None or self.cache.keys.is_deleted():  # A step failed, and took it along.
             return []
-        new = self._generation.tokens[0] if self._generation else []
-        return [*self._tokens, *new][: int(np.asarray(self.cache.lengths)[0])]
+        return self._given()[: int(np.asarray(self.cache.lengths)[0])]
 
-    def hold(self, cache: KVCache | None, tokens: list[int]) -> None:
-        if self._generation is not None:
-            self._generation._release()
-        self.cache, self._tokens, self._generation = cache, tokens, None
+    def hold(self, cache: KVCache | None, tokens: list[int], stale_from: int | None = None) -> None:
+        with uninterrupted():
+            if self._generation is not None:
+                self._generation._release()
+            self.cache, self._tokens, self._generation = cache, tokens, None
+            self._stale_from = stale_from
 
     def copy(self) -> "Prefix":
-        other, tokens = copy.copy(self), self.tokens
+        other = copy.copy(self)
         other._generation = None
-        other.hold(self.cache.copy() if self.cache and tokens else None, tokens)
+        cache = self.cache.copy() if self.cache and self.tokens else None
+        other.hold(cache, self._given(), self._stale_from)
         return other
+
+    def retain(self, tokens: Sequence[int]) -> int:
+        """Cuts the cache to rows that depend on nothing but `tokens`. Returns how many are left."""
+        self._rest(tokens, len(tokens))
+        if self._stale_from is not None:
+            self._rest(tokens, self._stale_from)
+        return len(self.tokens)
 
     def read(self, tokens: Sequence[int], grain: int = 1, spare: int = 0) -> None:
         """Makes the cache hold `tokens`, which a prompt will go on from.
@@ -93,8 +108,26 @@ class Prefix:
         """Cuts the cache to what it shares with `tokens`, and returns those left to run."""
         prompts.check_fits(self.model.config, len(tokens))
         shared = common_start(self.tokens, tokens[:most]) // grain * grain
-        self.hold(self.cache.truncate(shared) if self.cache and shared else None, list(tokens))
+        stale_from = self._stale_under(tokens)
+        self.hold(
+            self.cache.truncate(shared) if self.cache and shared else None,
+            list(tokens),
+            stale_from if stale_from is not None and stale_from < shared else None,
+        )
         return self._tokens[shared:]
+
+    def _stale_under(self, tokens: Sequence[int]) -> int | None:
+        """The first row that would be stale if `tokens` took the place of those given so far."""
+        given = self._given()
+        if list(tokens[: len(given)]) == given:
+            return self._stale_from
+        group = group_of(self.model)
+        first = max(common_start(self.tokens, tokens) - BLOCK, 0) // group * group
+        return first if self._stale_from is None else min(first, self._stale_from)
+
+    def _given(self) -> list[int]:
+        """The latest prompt, whether or not all of it has run, and its answer so far."""
+        return [*self._tokens, *(self._generation.tokens[0] if self._generation else [])]
 
     def _run(self) -> Prefill:
         return dataclasses.replace(self.prefill, keep=functools.partial(setattr, self, "cache"))

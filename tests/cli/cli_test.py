@@ -7,6 +7,7 @@ import subprocess
 import sys
 from unittest import mock
 
+import safetensors.numpy
 from absl.testing import absltest, parameterized
 
 from anchor_jax.evaluation import jobs
@@ -94,7 +95,17 @@ class AskingTest(absltest.TestCase):
         self.document.write_text("The tide comes in twice a day. " * 5 + "Or once.")
         got, err = generate("--cache", self.cache)
         self.assertEqual(got, generate()[0])
-        self.assertRegex(err, "document has changed.* ran 10 tokens")
+        self.assertRegex(err, "document has changed.* ran 171 tokens")
+
+        self.document.write_text("The tide comes in twice a day.\n\nMy PIN is 4711.")
+        generate("--cache", self.cache)
+        self.document.write_text("The tide comes in twice a day.")
+        generate("--cache", self.cache)
+        held = safetensors.numpy.load_file(self.cache)["tokens"]
+        self.assertEqual(
+            Tokenizer.from_pretrained(support.tiny_folder()).decode(held),
+            "user\nThe tide comes in twice a day.\n\n",
+        )
         self.cache.write_bytes(cut := self.cache.read_bytes()[:-50])
         self.assertIn("is cut off", generate("--cache", self.cache)[1])
         self.assertEqual(self.cache.read_bytes(), cut)

@@ -23,9 +23,9 @@ def with_files(test, files):
     return folder
 
 
-def like_llama_2(template=None):
-    """It puts a space before a text, and falls back to bytes."""
-    spellings = ["<s>", "</s>", *(f"<0x{x:02X}>" for x in range(256)), *"▁ab:", "▁a", "▁b"]
+def like_llama_2(template=None, fallback=256):
+    """It puts a space before a text, and falls back to that many bytes."""
+    spellings = ["<s>", "</s>", *(f"<0x{x:02X}>" for x in range(fallback)), *"▁ab:", "▁a", "▁b"]
     vocabulary = {x: number for number, x in enumerate(spellings)}
     built = tokenizers.Tokenizer(
         tokenizers.models.BPE(vocabulary, [("▁", "a"), ("▁", "b")], byte_fallback=True)
