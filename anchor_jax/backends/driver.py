@@ -7,14 +7,13 @@ each launch writes its rows of the output in place. XLA does the bookkeeping bet
 import dataclasses
 import functools
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from anchor_jax.backends.interface import Backend
+from anchor_jax.backends.kernels import WithKernels
 from anchor_jax.backends.tasks import (
     Attend,
     Attended,
@@ -49,17 +48,8 @@ class _Launch(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Driver(Backend):
-    """`kernels` is a package of `pallas_kernels`, and `options` one of its `Options`."""
-
-    kernels: ModuleType
-    options: Any
+class Driver(WithKernels):
     groups_per_launch: int | None = None  # None: as many as the memory limits above allow.
-    has_kernels = True
-
-    @property
-    def has_callbacks(self) -> bool:  # type: ignore[override]
-        return self.options.interpret
 
     def select(self, task: Select, plan: Plan) -> jax.Array:
         launches, stripes_of = self._launches(task, plan)

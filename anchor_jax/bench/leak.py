@@ -1,4 +1,4 @@
-"""Whether training reads the future from the stripes: python -m anchor_jax.bench.leak [THETA]
+"""Whether training with lookahead reads the future: python -m anchor_jax.bench.leak [THETA]
 
 The tokens are independent and uniform, so no causal model's loss can fall below their entropy.
 An infinite theta, which drops nothing, is the control.
@@ -37,7 +37,7 @@ def run(steps: int, theta: float) -> dict[str, Any]:
 
     @jax.jit
     def loss(model: Llama, tokens: jax.Array) -> jax.Array:
-        logits, targets = model(tokens[:, :-1])[:, _FIRST:], tokens[:, _FIRST + 1 :]
+        logits, targets = model(tokens[:, :-1], lookahead=True)[:, _FIRST:], tokens[:, _FIRST + 1 :]
         return optax.softmax_cross_entropy_with_integer_labels(logits, targets).mean()
 
     @jax.jit
