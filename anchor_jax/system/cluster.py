@@ -45,6 +45,19 @@ def is_joined() -> bool:
     return _joined
 
 
+def check_hidden_gpus(wanted: int) -> None:
+    """Under Slurm or Open MPI, JAX gives a task only the GPU that has its number on its node."""
+    if not _joined or jax.default_backend() != "gpu" or wanted <= jax.device_count():
+        return
+    is_restricted = jax.config.values["jax_cuda_visible_devices"] != "all"
+    if is_restricted and not os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        raise ValueError(
+            f"--mesh has {wanted} devices, and there are {jax.device_count()}, because JAX gives "
+            "each task of a Slurm or MPI job one GPU. Start a task for each GPU, as with srun "
+            "--ntasks-per-node=8, or list each task's GPUs, as with JAX_LOCAL_DEVICE_IDS=0,1,2,3"
+        )
+
+
 def is_first() -> bool:
     """Whether this process prints and writes."""
     return not _joined or jax.process_index() == 0
