@@ -22,7 +22,6 @@ _UNSUPPORTED = {
     "attn_logit_softcapping": "soft-capping",
     "final_logit_softcapping": "soft-capping",
     "rope_interleaved": "interleaved RoPE",
-    "dual_chunk_attention_config": "dual chunk attention",
 }
 _GRANITE = dict.fromkeys(granite.FACTORS, 1e6) | {"position_embedding_type": None}
 # Entries that only some families have, with the most that each may be.
@@ -118,8 +117,12 @@ class LlamaConfig:
     # Only to be saved again.
     bos_token_id: Any = dataclasses.field(default=None, compare=False)
     pad_token_id: Any = dataclasses.field(default=None, compare=False)
+    # Whether it is the text model of a checkpoint with images, which names its modules otherwise.
+    # It is no field, since it is no part of what a cache or a result is known by.
+    _has_images: dataclasses.InitVar[bool] = False
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, _has_images: bool) -> None:
+        self._set(_has_images=_has_images)
         if not isinstance(self.model_type, str) or self.model_type not in FAMILIES:
             raise ValueError(f"model_type {self.model_type!r} is not one of {[*FAMILIES]}")
         if self.rope_scaling and self.rope_parameters:
@@ -152,6 +155,7 @@ class LlamaConfig:
         """From the content of a `config.json`, with some entries replaced."""
         if not isinstance(file, Mapping):
             raise TypeError(f"from_dict takes the content of a config.json, got {file!r}")
+        has_images = file.get("model_type") == "gemma3"
         file, overrides = spellings.text_model(file), overrides or {}
         family = FAMILIES.get(str({**file, **overrides}.get("model_type")))
         own = family.entries if family else ()
@@ -170,9 +174,10 @@ class LlamaConfig:
         try:
             ours = family.read(given) if family else given
             entries |= {name: x for name, x in ours.items() if name in names}
-            config = cls(
-                **entries | {"rope_parameters": spellings.rope_parameters(file, overrides)}
-            )
+            if "max_position_embeddings" not in overrides:
+                entries |= _context_without_dual_chunks(given)
+            entries["rope_parameters"] = spellings.rope_parameters(file, overrides)
+            config = cls(**entries, _has_images=has_images)
             if "max_position_embeddings" in overrides:
                 return config
             context = max(config.max_position_embeddings, config.rope.reach)
@@ -232,6 +237,11 @@ class LlamaConfig:
     def global_layers(self) -> list[int]:
         """Those that can be sparse."""
         return [number for number, x in enumerate(self.layers) if x.sliding_window is None]
+
+    @property
+    def roots(self) -> tuple[str, ...]:
+        """Where transformers has its layers: as we save it, and as its checkpoint had it."""
+        return ("model", "model.language_model") if vars(self)["_has_images"] else ("model",)
 
     @property
     def weights(self) -> Table:
@@ -315,6 +325,24 @@ class LlamaConfig:
         for number, spec in enumerate(self.layers):
             if _shared(spec) != self.layer:
                 raise ValueError(f"layer {number} is {spec}, unlike layer 0; that is not supported")
+
+
+def _context_without_dual_chunks(file: Mapping[str, Any]) -> dict[str, int]:
+    """Dual chunk attention stretches a context. Within the native one, it is plain attention."""
+    name = "dual_chunk_attention_config"
+    if not (dual := file.get(name)):
+        return {}
+    if not isinstance(dual, Mapping) or "chunk_size" not in dual:
+        raise ValueError(f"{name} must be a JSON object with a chunk_size, got {dual!r}")
+    # Past the first it changes the positions, and past the second the scale of the scores.
+    limits = {
+        f"{name}'s chunk_size": dual["chunk_size"],
+        f"{name}'s {ORIGINAL}": dual.get(ORIGINAL) or dual["chunk_size"],
+        "max_position_embeddings": file.get("max_position_embeddings", dual["chunk_size"]),
+    }
+    for label, limit in limits.items():
+        _check_size(label, limit, _MOST_SIZE)
+    return {"max_position_embeddings": min(limits.values())}
 
 
 def _shared(spec: LayerSpec) -> LayerSpec:

@@ -85,7 +85,7 @@ class KVCache:
         arrays = cache_file.read(Path(path).expanduser(), model)
         held = arrays["keys"].shape[2]
         if capacity is None:
-            capacity = int(arrays.get("capacity", held))
+            capacity = int(arrays["capacity"]) if "capacity" in arrays else held
         elif not isinstance(capacity, int | np.integer) or capacity < held:
             raise ValueError(
                 f"capacity must be an integer of at least {held}, to hold {path}, got {capacity!r}"

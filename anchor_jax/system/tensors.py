@@ -29,10 +29,10 @@ def write(path: Path, tensors: dict[str, np.ndarray], metadata: dict[str, str]) 
         raise OSError(f"{path} could not be written: {error}") from error
 
 
-def read(path: Path, name: str) -> np.ndarray:
+def read(path: Path, name: str, index: tuple[int | slice, ...] = ()) -> np.ndarray:
     # Opened anew each time, so that the pages of earlier tensors do not stay mapped.
     with open_file(path) as file:
-        return file.get_tensor(name)
+        return file.get_slice(name)[index] if index else file.get_tensor(name)
 
 
 def digest(arrays: Iterable[Any]) -> str:

@@ -20,6 +20,7 @@ FAMILIES: dict[str, Family] = {
     "granite": granite.FAMILY,
     "granitemoehybrid": granite_hybrid.FAMILY,
     "llama": llama.FAMILY,
+    "ministral": mistral.MINISTRAL,
     "mistral": mistral.FAMILY,
     "olmo3": olmo3.FAMILY,
     "phi3": phi3.FAMILY,

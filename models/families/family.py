@@ -73,6 +73,14 @@ class Tensor:
 
 
 type Table = dict[str, Tensor]  # By the decoder's names, such as `q_proj.weight`.
+type Index = tuple[int | slice, ...]
+
+
+class Bundle(NamedTuple):
+    """A tensor that a file may have in place of several of the table's."""
+
+    shape: tuple[int, ...]
+    parts: dict[str, Index]  # By their stored names.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,6 +96,7 @@ class Family:
     scales_embeddings: bool = False  # By the root of their width.
     # From a tensor's name in a file to that in the table; None for one that is not needed.
     rename: Callable[[str], str | None] = str
+    bundles: Callable[[Any], Mapping[str, Bundle]] = lambda _: {}  # By their stored names.
     # From a config.json's entries to ours; and from a config, the entries that its file needs too.
     read: Callable[[Mapping[str, Any]], Mapping[str, Any]] = dict
     written: Callable[[Any], Mapping[str, Any]] = lambda _: {}

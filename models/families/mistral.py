@@ -1,5 +1,6 @@
 """Mistral: Llama with a sliding window in every layer, unless its config says otherwise."""
 
+import dataclasses
 from typing import Any
 
 from anchor_jax.models.families import llama
@@ -15,3 +16,5 @@ _DEFAULTS = {"max_position_embeddings": 131072, "sliding_window": 4096}
 FAMILY = Family(
     "MistralForCausalLM", _DEFAULTS, layer, llama.weights, ("attention_bias", "mlp_bias")
 )
+# transformers' name for a Mistral that has `layer_types`.
+MINISTRAL = dataclasses.replace(FAMILY, architecture="MinistralForCausalLM")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from anchor_jax.models.families import llama
-from anchor_jax.models.families.family import Family, LayerSpec, Table, Tensor
+from anchor_jax.models.families.family import Bundle, Family, Index, LayerSpec, Table, Tensor
 
 
 def layer(config: Any, _: int) -> LayerSpec:
@@ -32,6 +32,23 @@ def weights(config: Any) -> Table:
     }
 
 
+def bundles(config: Any) -> dict[str, Bundle]:
+    """transformers 5 stacks a layer's experts, and some trainers save them so."""
+    hidden, wide, count = config.hidden_size, config.moe_intermediate_size, config.num_experts
+    found = {}
+    for number in range(config.num_hidden_layers):
+        module = f"model.layers.{number}.mlp.experts"
+        gate_up: dict[str, Index] = {}
+        down: dict[str, Index] = {}
+        for expert in range(count):
+            gate_up[f"{module}.{expert}.gate_proj.weight"] = (expert, slice(0, wide))
+            gate_up[f"{module}.{expert}.up_proj.weight"] = (expert, slice(wide, 2 * wide))
+            down[f"{module}.{expert}.down_proj.weight"] = (expert,)
+        found[f"{module}.gate_up_proj"] = Bundle((count, 2 * wide, hidden), gate_up)
+        found[f"{module}.down_proj"] = Bundle((count, hidden, wide), down)
+    return found
+
+
 _OWN = {
     "num_experts": 128,
     "num_experts_per_tok": 8,
@@ -41,4 +58,6 @@ _OWN = {
     "mlp_only_layers": None,
 }
 _DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096, "num_key_value_heads": 4}
-FAMILY = Family("Qwen3MoeForCausalLM", _DEFAULTS | _OWN, layer, weights, entries=tuple(_OWN))
+FAMILY = Family(
+    "Qwen3MoeForCausalLM", _DEFAULTS | _OWN, layer, weights, entries=tuple(_OWN), bundles=bundles
+)

@@ -1,6 +1,7 @@
 """Writes a model's adapters in PEFT's format, with the base that they were tuned on."""
 
 import math
+import re
 from pathlib import Path
 
 import numpy as np
@@ -39,8 +40,10 @@ def save(folder: Path, config: LlamaConfig, weights: Weights, dtype: DTypeLike) 
         for tensor, a, b in pairs:
             up[tensor.rows, first : first + len(a)], first = b, first + len(a)
         module = stored.removesuffix(".weight")
-        arrays[f"base_model.model.{module}.lora_A.weight"] = down / math.sqrt(down.shape[1])
-        arrays[f"base_model.model.{module}.lora_B.weight"] = up
+        for root in config.roots:  # PEFT takes the names that its model has.
+            prefix = f"base_model.model.{root}.{module.removeprefix('model.')}"
+            arrays[f"{prefix}.lora_A.weight"] = down / math.sqrt(down.shape[1])
+            arrays[f"{prefix}.lora_B.weight"] = up
         ranks[module.rpartition(".")[2]] = len(down)
 
     saving.save(folder / BASE, config, base, dtype)
@@ -51,7 +54,15 @@ def save(folder: Path, config: LlamaConfig, weights: Weights, dtype: DTypeLike) 
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": str((folder / BASE).resolve()),
-        "target_modules": sorted(ranks),
+        "target_modules": _targets(config, sorted(ranks)),
         **{"r": rank, "lora_alpha": rank, "rank_pattern": others, "alpha_pattern": others},
     }
     files.write_json(folder / "adapter_config.json", settings)
+
+
+def _targets(config: LlamaConfig, modules: list[str]) -> list[str] | str:
+    """Their names; or a pattern, beside a model for images, whose projections are named alike."""
+    if len(config.roots) == 1:
+        return modules
+    roots = "|".join(map(re.escape, config.roots))
+    return rf"({roots})\.layers\..*\.({'|'.join(modules)})"

@@ -3,7 +3,7 @@
 import functools
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from anchor_jax.models import parallel
 from anchor_jax.models.config import LlamaConfig
-from anchor_jax.models.families.family import Table
+from anchor_jax.models.families.family import Index, Table
 from anchor_jax.models.hub import Source
 from anchor_jax.models.weights.quantized import Quantized
 from anchor_jax.system.tensors import open_file, read
@@ -21,6 +21,12 @@ from anchor_jax.system.tensors import open_file, read
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
 type Weights = dict[str, Any]  # By names like `q_proj.weight`; those of the layers are stacked.
+
+
+class _Place(NamedTuple):
+    path: Path
+    name: str  # In that file.
+    part: Index = ()  # Of a bundle.
 
 
 def projections(config: LlamaConfig) -> list[str]:
@@ -137,36 +143,43 @@ def random(config: LlamaConfig, dtype: DTypeLike, mesh: Mesh | None, key: jax.Ar
     return weights
 
 
-def _locate(source: Source, config: LlamaConfig, tensors: Table) -> dict[str, tuple[Path, str]]:
-    """Each stored tensor's file and its name there, once every header has been checked."""
+def _shards(source: Source) -> list[Path]:
     if single := source.find("model.safetensors"):
-        paths = [single]
-    elif index := source.json("model.safetensors.index.json", required=False):
-        places = index.get("weight_map")
-        if not (isinstance(places, dict) and all(isinstance(x, str) for x in places.values())):
-            raise ValueError(f"{source.name}'s index needs a weight_map from tensors to files")
-        paths = [source.require(file) for file in sorted(set(places.values()))]
-    else:
-        paths = [source.require("model.safetensors")]
+        return [single]
+    if not (index := source.json("model.safetensors.index.json", required=False)):
+        return [source.require("model.safetensors")]
+    places = index.get("weight_map")
+    if not (isinstance(places, dict) and all(isinstance(x, str) for x in places.values())):
+        raise ValueError(f"{source.name}'s index needs a weight_map from tensors to files")
+    return [source.require(file) for file in sorted(set(places.values()))]
 
+
+def _check_header(name: str, header: Any, wanted: tuple[int, ...]) -> None:
+    if (shape := tuple(header.get_shape())) != wanted:
+        raise ValueError(f"tensor {name} is {shape}; config.json needs {wanted}")
+    if (kind := header.get_dtype()) not in ("F32", "BF16", "F16", "F64"):
+        raise ValueError(f"tensor {name} is {kind}; it must be F32, BF16 or F16")
+
+
+def _locate(source: Source, config: LlamaConfig, tensors: Table) -> dict[str, _Place]:
+    """Where each stored tensor lies, once every header has been checked."""
     shapes = {name: t.stored_shape for t in tensors.values() for name in t.stored_names(config)}
-    files: dict[str, tuple[Path, str]] = {}
-    for path in paths:
+    bundles = config.family.bundles(config)
+    allowed = {_HEAD: shapes[_EMBEDDING]} | shapes | {name: x.shape for name, x in bundles.items()}
+    files: dict[str, _Place] = {}
+    for path in _shards(source):
         with open_file(path) as file:
             for stored in file.keys():  # noqa: SIM118 (not a dict)
                 name = config.family.rename(stored)
                 if name is None or name.endswith("rotary_emb.inv_freq"):  # Old files have that.
                     continue
-                if name in files:
-                    raise ValueError(f"tensor {name} is in both {files[name][0]} and {path}")
-                files[name], header = (path, stored), file.get_slice(stored)
-                if name == _HEAD and config.tie_word_embeddings:
-                    name = _EMBEDDING
-                shape, kind = tuple(header.get_shape()), header.get_dtype()
-                if shape != shapes.get(name, shape):
-                    raise ValueError(f"tensor {name} is {shape}; config.json needs {shapes[name]}")
-                if name in shapes and kind not in ("F32", "BF16", "F16", "F64"):
-                    raise ValueError(f"tensor {name} is {kind}; it must be F32, BF16 or F16")
+                if name in allowed:
+                    _check_header(name, file.get_slice(stored), allowed[name])
+                parts = bundles[name].parts if name in bundles else {name: ()}
+                for part, index in parts.items():
+                    if part in files:
+                        raise ValueError(f"tensor {part} is in both {files[part].path} and {path}")
+                    files[part] = _Place(path, stored, index)
 
     if config.tie_word_embeddings and (head := files.pop(_HEAD, None)):
         embedding = files.setdefault(_EMBEDDING, head)

@@ -5,6 +5,7 @@ python tests/data/make_golden.py
 """
 
 import json
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -30,6 +31,7 @@ LONG_ROPE = {"rope_type": "longrope", "partial_rotary_factor": 0.75}
 LONG_ROPE |= {"short_factor": [1.0, 1.1, 1.3], "long_factor": [1.2, 3.0, 9.0]}
 LOCAL = {"sliding_attention": {"rope_type": "default", "rope_theta": 100.0}}
 QWEN_WINDOW = WINDOW | {"use_sliding_window": True, "max_window_layers": 1}
+MINISTRAL = {"layer_types": ["full_attention", "sliding_attention"], "head_dim": 8}
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
 GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.21}
 GRANITE |= {"residual_multiplier": 0.6, "logits_scaling": 1.5}
@@ -58,6 +60,7 @@ LONG_CONTEXT = {
     ),
     "qwen3_moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True, "head_dim": 8}, {}),
     "mistral_window": ("mistral", WINDOW, {}),
+    "ministral": ("ministral", WINDOW | MINISTRAL, {}),
     "granite": ("granite", GRANITE | {"mlp_bias": True}, {}),
     "granite4": ("granitemoehybrid", GRANITE | GRANITE_4 | {"attention_bias": True}, {}),
     "qwen2_window": ("qwen2", QWEN_WINDOW, {}),
@@ -111,7 +114,23 @@ def tiny(name, family, settings, rope):
     model.bfloat16().save_pretrained(
         HERE / name, max_shard_size="20KB" if name == "qwen2" else "1GB"
     )
+    if name == "qwen3_moe":
+        with tempfile.TemporaryDirectory() as folder:
+            model.save_pretrained(folder, save_original_format=False)
+            shutil.copy(f"{folder}/model.safetensors", HERE / "qwen3_moe_stacked.safetensors")
     np.savez(HERE / name / "golden.npz", **{k: x.numpy() for k, x in golden.items()})
+
+
+def gemma_modules():
+    """The names under which PEFT looks for adapters, without and with the model for images."""
+    text = transformers.AutoConfig.from_pretrained(HERE / "gemma3")
+    vision = {"num_hidden_layers": 1, "hidden_size": 8, "num_attention_heads": 1}
+    both = transformers.Gemma3Config(text_config=text, vision_config=vision)
+    found = {}
+    for config in (text, both):
+        modules = transformers.AutoModelForCausalLM.from_config(config).named_modules()
+        found[config.model_type] = [name for name, _ in modules if name.endswith("_proj")]
+    (HERE / "gemma3_modules.json").write_text(json.dumps(found) + "\n")
 
 
 def smollm2():
@@ -138,5 +157,6 @@ if __name__ == "__main__":
     with torch.no_grad():
         for name, settings in (FAMILIES | LONG_CONTEXT).items():
             tiny(name, *settings)
+        gemma_modules()
         smollm2()
         harness()

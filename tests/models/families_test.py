@@ -2,8 +2,10 @@
 
 import functools
 import json
+import re
 import shutil
 
+import chex
 import jax
 import numpy as np
 import safetensors.numpy
@@ -19,7 +21,7 @@ from anchor_jax.tuning import merge, split
 from tests import support
 
 NAMES = ("gemma3", "phi3", "smollm3", "olmo3", "qwen3_moe", "mistral_window", "qwen2_window")
-NAMES += ("granite", "granite4")
+NAMES += ("granite", "granite4", "ministral")
 assert_close = functools.partial(np.testing.assert_allclose, atol=1e-4, rtol=0)
 
 
@@ -124,6 +126,25 @@ class ExpertsTest(absltest.TestCase):
             np.testing.assert_array_equal(chosen[pairs[rows, columns]], owners[rows])
             self.assertLessEqual(pairs.size, 1.5 * len(chosen))
 
+    def test_stacked_experts_load_as_separate_ones_do(self):
+        folder = shutil.copytree(support.DATA / "qwen3_moe", support.scratch(self) / "model")
+        file = folder / "model.safetensors"
+        separate = safetensors.numpy.load_file(file)
+        stacked = safetensors.numpy.load_file(support.DATA / "qwen3_moe_stacked.safetensors")
+        gate_up = "model.layers.1.mlp.experts.gate_up_proj"
+        safetensors.numpy.save_file(stacked, file)
+        for bits in (None, 4):
+            got = Llama.from_pretrained(folder, "float32", None, bits=bits)
+            chex.assert_trees_all_equal(*map(jax.tree.leaves, (got, load("qwen3_moe", bits=bits))))
+        for stored, message in (
+            (stacked | {gate_up: stacked[gate_up].mT.copy()}, r"gate_up_proj is \(6, 32, 16\)"),
+            (stacked | separate, "is in both"),
+            ({name: x for name, x in stacked.items() if name != gate_up}, "lacks tensors"),
+        ):
+            safetensors.numpy.save_file(stored, file)
+            with self.assertRaisesRegex(ValueError, message):
+                Llama.from_pretrained(folder)
+
     def test_the_router_and_the_experts_have_gradients(self):
         slopes = nnx.grad(lambda model: model([[1, 2, 3]])[..., 0].sum())(load("qwen3_moe"))
         for x in jax.tree.leaves(slopes["layers"]["mlp"]):
@@ -168,6 +189,8 @@ class SpellingTest(parameterized.TestCase):
         ("granite", {"logits_scaling": 0}),
         ("granite4", {"num_local_experts": 8}),
         ("granite4", {"position_embedding_type": "alibi"}),
+        ("qwen2", {"dual_chunk_attention_config": True}),
+        ("qwen2", {"dual_chunk_attention_config": {"chunk_size": "8k"}}),
         ("phi3", {"is_causal": False}),
         ("phi3", {"attention_bias": True}),
     )
@@ -179,6 +202,30 @@ class SpellingTest(parameterized.TestCase):
     def test_mamba_layers_are_refused(self, kinds):
         with self.assertRaisesRegex(ValueError, "Mamba layers are not supported"):
             LlamaConfig.from_dict(config_file("granite4") | {"layer_types": kinds})
+
+    def test_a_mistral_with_layer_types_is_a_ministral(self):
+        file = config_file("ministral")
+        for model_type in ("mistral", "ministral"):
+            config = LlamaConfig.from_dict(file | {"model_type": model_type})
+            self.assertEqual([x.sliding_window for x in config.layers], [None, 24])
+        self.assertEqual(config.to_dict()["architectures"], file["architectures"])
+
+    def test_dual_chunk_attention_loads_at_its_native_context(self):
+        """With the entries of Qwen2.5-7B-Instruct-1M."""
+        name, original = "dual_chunk_attention_config", "original_max_position_embeddings"
+        dual = {"chunk_size": 262144, "local_size": 8192, original: 262144}
+        plain = support.TINY | {"model_type": "qwen2", "max_position_embeddings": 1010000}
+        config = LlamaConfig.from_dict(plain | {name: dual})
+        self.assertEqual(config, LlamaConfig.from_dict(plain, {"max_position_embeddings": 262144}))
+        self.assertEqual(LlamaConfig.from_dict(config.to_dict()), config)
+        for overrides, context in (
+            ({name: dual | {original: 131072}}, 131072),
+            ({name: {"chunk_size": 2**21}}, 1010000),
+            ({name: None}, 1010000),
+            ({"max_position_embeddings": 300000}, 300000),
+        ):
+            config = LlamaConfig.from_dict(plain | {name: dual}, overrides)
+            self.assertEqual(config.max_position_embeddings, context)
 
     def test_granites_entries_change_nothing_in_another_family(self):
         more = {"logits_scaling": 2.0, "position_embedding_type": "absolute"}
@@ -207,7 +254,7 @@ class SpellingTest(parameterized.TestCase):
 
 
 class AdapterTest(parameterized.TestCase):
-    @parameterized.parameters("phi3", "qwen3_moe")
+    @parameterized.parameters("phi3", "qwen3_moe", "gemma3")
     def test_the_base_and_the_adapter_add_up_to_the_model(self, name):
         """By PEFT's formula: `weight + alpha / r * B @ A`."""
         weights, frozen = split(load(name, bits=4), rank=2)
@@ -238,6 +285,28 @@ class AdapterTest(parameterized.TestCase):
         self.assertEmpty(adapter)
         with self.assertRaisesRegex(ValueError, "no adapters to export"):
             load(name).save_adapter(folder / "none")
+
+    def test_gemmas_adapter_fits_the_original_with_images_and_the_base_without(self):
+        """PEFT adapts the modules that the settings select, and gives each the tensors so named."""
+        folder, random = support.scratch(self), np.random.default_rng(0)
+        original = shutil.copytree(support.DATA / "gemma3", folder / "original")
+        with_images = {"model_type": "gemma3", "text_config": config_file("gemma3")}
+        (original / "config.json").write_text(json.dumps(with_images))
+        model = Llama.from_pretrained(original, "float32", None, bits=4)
+        self.assertEqual(model._identity(), load("gemma3", bits=4)._identity())
+        weights, frozen = split(model, rank=2)
+        weights = {name: np.float32(random.normal(size=x.shape)) for name, x in weights.items()}
+        merge(weights, frozen).save_adapter(folder)
+        settings = json.loads((folder / "adapter_config.json").read_text())
+        adapter = safetensors.numpy.load_file(folder / "adapter_model.safetensors")
+        for modules in json.loads((support.DATA / "gemma3_modules.json").read_text()).values():
+            found = {}
+            for module in modules:
+                if re.fullmatch(settings["target_modules"], module):
+                    kind = module.rpartition(".")[2]
+                    up = adapter[f"base_model.model.{module}.lora_B.weight"]
+                    found.setdefault(f"{kind}.lora_b", []).append(up)
+            np.testing.assert_equal(found, {k: list(x) for k, x in weights.items() if "_b" in k})
 
 
 if __name__ == "__main__":
