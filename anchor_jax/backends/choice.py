@@ -3,9 +3,10 @@
 import functools
 import warnings
 
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from anchor_jax.backends import toolchain, trial
+from anchor_jax.backends import agreement, toolchain, trial
 from anchor_jax.backends.interface import Backend, Shape
 from anchor_jax.backends.records import Records
 from anchor_jax.backends.registry import ALIASES, BACKENDS, canonical, named
@@ -36,7 +37,7 @@ def check_name(implementation: object) -> None:
 
 
 def choose(implementation: str | None, dtype: DTypeLike, head_dim: int, target: Target) -> str:
-    """The named backend; or else the best that fits and, on a real GPU, has not failed there."""
+    """The named backend; or else the best that fits and, on a real GPU, has passed its check."""
     check(implementation, dtype, head_dim, target)
     return implementation or next(
         name
@@ -58,8 +59,16 @@ def resolve(
     is_checked = backward and implementation is None and BACKENDS[name].has_gradient_kernels
     if is_checked and not _may_run(name, shape.dtype, shape.head_dim, target, backward):
         return BACKENDS["xla"]
-    tiling = target.gpu and Records(target.gpu, canonical(name)).tiling(shape)
-    return named(name).configured(target, tiling=tiling)
+    return named(name).configured(target, tiling=_swept_tiling(name, shape, target))
+
+
+def _swept_tiling(name: str, shape: Shape, target: Target) -> tuple[int, ...] | None:
+    if target.gpu is None:
+        return None
+    records = Records(target.gpu, canonical(name))
+    question = f"{records.name}/tiling-{shape._replace(dtype=jnp.dtype(shape.dtype).name)}"
+    tiling = agreement.shared(question, lambda: records.tiling(shape), timeout=60)
+    return None if tiling is None else tuple(tiling)
 
 
 def _may_run(
@@ -76,16 +85,18 @@ def _may_run(
         )
     elif "error" in result:
         _warn_once(
-            f"anchor-jax picked its {kernels}, and could not check them on this GPU: "
-            f"{result['error']}\nRun `anchor-jax selftest` once, or pass implementation={name!r}."
+            f"anchor-jax will not use its {kernels}, which it could not check on this GPU: "
+            f"{result['error']}\nThe check needs a second process on the GPU, and some free "
+            "memory there: XLA_PYTHON_CLIENT_PREALLOCATE=false leaves some. The next run tries "
+            f"again. To use the kernels with no check, pass implementation={name!r}."
         )
-    return "failed" not in result
+    return "error" not in result
 
 
 def _explain_if_slower(name: str, shape: Shape, target: Target) -> None:
     better = list(BACKENDS)[: list(BACKENDS).index(name)]
     reasons = [
-        f"{other} {BACKENDS[other].objection(*shape[:2], target) or 'failed its check'}"
+        f"{other} {BACKENDS[other].objection(*shape[:2], target) or 'has not passed its check'}"
         for other in better
     ]
     if not BACKENDS[name].has_kernels:

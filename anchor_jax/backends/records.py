@@ -25,13 +25,18 @@ class Records:
     """Of one backend on one GPU."""
 
     def __init__(self, gpu: Any, backend: str) -> None:
-        self.folder = cache_dir() / "gpus" / toolchain.fingerprint(gpu) / backend
+        self.name = f"{toolchain.fingerprint(gpu)}/{backend}"  # The same on hosts that are alike.
+        self.folder = cache_dir() / "gpus" / self.name
 
     def failure(self) -> str | None:
         """One failure holds for every dtype and head size, until a selftest passes."""
         return self._read("failed").get("reason")
 
     def record_failure(self, reason: str) -> None:
+        # The passes go too, so that they cannot count again if this record is lost.
+        with contextlib.suppress(OSError):
+            for path in self.folder.glob("passed-*.json"):
+                path.unlink(missing_ok=True)
         self._write("failed", reason=reason)
 
     def forget_failure(self) -> None:

@@ -13,23 +13,26 @@ import jax.extend.backend
 class Target:
     platform: str
     major: int | None = None  # Of the CUDA compute capability.
-    gpu: Any = None  # The device, if it is one that this process can run on.
+    gpu: Any = None  # A device of that kind that this process can run on, if it has one.
 
     @classmethod
-    def of(cls, platform: str) -> "Target":
-        """Finds the GPU as Pallas does: from the abstract mesh, or else the default device."""
+    def of(cls, platform: str, device: Any = None) -> "Target":
+        """For `device`, which may be abstract; or else the mesh's, or the default, as in Pallas."""
         if platform != "cuda":
             return cls(platform)
-        device = jax.extend.backend.get_default_device()
-        if not hasattr(device, "compute_capability"):  # The arrays may be on a GPU all the same.
-            device = next(iter(_local_gpus()), device)
-        abstract = jax.sharding.get_abstract_mesh().abstract_device
-        if abstract is not None and abstract.device_kind != device.device_kind:
-            return cls(platform, 9 if re.search(r"\bG?H[128]00\b", abstract.device_kind) else 8)
-        if not hasattr(device, "compute_capability"):
+        local, default = _local_gpus(), jax.extend.backend.get_default_device()
+        # The arrays may be on a GPU though the default device is none.
+        hints = (device, jax.sharding.get_abstract_mesh().abstract_device, default, *local)
+        gpus = [x for x in hints if _is_gpu(x)]
+        if not gpus:
             return cls(platform, 9)  # With no GPU to ask, Mosaic compiles for Hopper.
-        major = int(device.compute_capability.split(".")[0])
-        return cls(platform, major, device if device in _local_gpus() else None)
+        kind = gpus[0].device_kind
+        real = [x for x in gpus if x.device_kind == kind and hasattr(x, "compute_capability")]
+        if not real:
+            return cls(platform, 9 if re.search(r"\bG?H[128]00\b", kind) else 8)
+        major = int(real[0].compute_capability.split(".")[0])
+        # Another process's GPU is checked through one of ours of its kind.
+        return cls(platform, major, next((x for x in real if x in local), None))
 
     @classmethod
     def here(cls) -> "Target":
@@ -45,6 +48,12 @@ class Target:
             return contextlib.nullcontext()
         device = _Ampere(**dataclasses.asdict(mesh.abstract_device))
         return jax.sharding.use_abstract_mesh(mesh.update(abstract_device=device))
+
+
+def _is_gpu(device: object) -> bool:
+    if isinstance(device, jax.sharding.AbstractDevice):
+        return device.platform != "cpu"
+    return hasattr(device, "compute_capability")
 
 
 def _local_gpus() -> list[Any]:

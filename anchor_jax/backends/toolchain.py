@@ -15,7 +15,7 @@ import jax
 import jaxlib.version
 from jax._src import lib  # JAX has no public way to ask which CUDA it uses.
 
-from anchor_jax import core, pallas_kernels, selection
+from anchor_jax import pallas_kernels
 
 # JAX's own Mosaic attention refuses a causal mask from CUDA 12.8.0 to 12.9.0, whose ptxas
 # miscompiles it. CUDA 12.9.1 has ptxas 12.9.86.
@@ -65,8 +65,9 @@ def driver_version() -> str:
 
 @functools.cache
 def source_digest() -> str:
-    """Of the kernels, and of the code that drives them."""
-    folders = (Path(*x.__path__) for x in (pallas_kernels, core, selection))
+    """Of all our code that a compiled call comes from."""
+    package = Path(__file__).parents[1]
+    folders = [package / name for name in ("core", "selection", "backends", "op")]
+    folders.append(Path(*pallas_kernels.__path__))  # It may be installed apart from the rest.
     files = [file for folder in folders for file in sorted(folder.rglob("*.py"))]
-    files += map(Path(__file__).with_name, ("driver.py", "tasks.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -6,6 +6,8 @@ says whether that is down to the kernels:
     "running"     A wrong result, a crash or a hang. This is recorded.
     "compiling"   This holds for one process, since the cause may be a full disk or a missing tool.
     absent        No verdict: no access to the GPU, no memory, or still compiling at the deadline.
+
+Only a pass lets the op pick the backend.
 """
 
 import functools
@@ -18,6 +20,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from anchor_jax.backends import agreement
 from anchor_jax.backends.records import Records
 from anchor_jax.system import processes, progress
 
@@ -32,6 +35,8 @@ def run(backend: str, gpu: Any, timeout: float, **job: Any) -> dict[str, Any]:
     job |= {"backend": backend, "gpu": gpu and gpu.local_hardware_id}
     # Whatever share of the GPU the parent was told to take, the child takes only what it needs.
     env = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    if gpu is not None:
+        env["JAX_PLATFORMS"] = "cuda,cpu"  # The parent's may put the CPU first.
     result = processes.run_json(
         ["anchor_jax.testing.selftest", json.dumps(job)], timeout, env, _judge_crash
     )
@@ -50,13 +55,28 @@ def run(backend: str, gpu: Any, timeout: float, **job: Any) -> dict[str, Any]:
 def first_use(
     backend: str, gpu: Any, dtype: DTypeLike, head_dim: int, backward: bool = False
 ) -> dict[str, Any]:
-    """The verdict in the form of `run`'s result: from the records, or else from a short trial."""
-    records = _records(gpu, backend, backward)
-    if reason := records.failure():
-        return {"error": reason, "failed": "running"}
-    if records.has_passed(dtype, head_dim):
-        return {}
-    return _once(backend, gpu, jnp.dtype(dtype).name, head_dim, backward)
+    """The verdict in the form of `run`'s result: from the records, or else from a short trial.
+
+    The processes of one run all take that of the first to ask.
+    """
+    records, dtype = _records(gpu, backend, backward), jnp.dtype(dtype).name
+
+    def own_verdict() -> dict[str, Any]:
+        if reason := records.failure():
+            return {"error": reason, "failed": "running"}
+        if records.has_passed(dtype, head_dim):
+            return {}
+        return _once(backend, gpu, dtype, head_dim, backward)
+
+    question = f"{records.name}/verdict-{dtype}-{head_dim}"
+    verdict = agreement.shared(question, own_verdict, timeout=2 * _FIRST_USE_SECONDS)
+    if "error" not in verdict and (reason := records.failure()):
+        raise RuntimeError(
+            f"the {backend} kernels failed their check on this host ({reason}), and have passed "
+            "it elsewhere in this run, whose processes must all use the same kernels; run "
+            "`anchor-jax selftest` on this host, or give every process one implementation by name"
+        )
+    return verdict
 
 
 @functools.cache

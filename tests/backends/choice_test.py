@@ -1,9 +1,12 @@
 """Which backend serves a call, and the check that comes before a GPU's first."""
 
+import concurrent.futures
+import contextlib
 import functools
 import json
 import os
 import signal
+import socket
 import sys
 import time
 import warnings
@@ -12,15 +15,18 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 from absl.testing import absltest, parameterized
+from jax._src import distributed
+from jax._src.lib import _jax
 
 from anchor_jax import anchor_attention, backends
-from anchor_jax.backends import choice, toolchain, trial
+from anchor_jax.backends import agreement, choice, toolchain, trial
 from anchor_jax.backends.records import Records
 from anchor_jax.system import processes
 from anchor_jax.testing import selftest, verify
 from tests import support
 
 SHAPE = backends.Shape(jnp.bfloat16, 64, 4, 4096)
+H100, L4 = support.MockGpu(), support.MockGpu("NVIDIA L4", "8.9", 1)
 
 
 def forget():
@@ -74,6 +80,27 @@ class ChoiceTest(parameterized.TestCase):
         gpu = support.MockGpu("NVIDIA L4", "8.9")
         with mock.patch.object(jax, "local_devices", lambda backend: [gpu]):
             self.assertEqual(backends.Target.of("cuda"), backends.Target("cuda", 8, gpu))
+
+    @parameterized.named_parameters(
+        ("the default", None, None, H100),
+        ("the call's own", L4, None, L4),
+        ("the mesh's", None, L4, L4),
+        ("another process's", L4._replace(local_hardware_id=7), None, L4),
+        ("as another process's default", None, None, L4, L4._replace(local_hardware_id=7)),
+    )
+    def test_the_gpu_to_check_is_of_the_kind_that_will_run(
+        self, device, meshed, want, default=H100
+    ):
+        self.enter_context(mock.patch.object(jax, "local_devices", lambda backend: [H100, L4]))
+        self.enter_context(
+            mock.patch.object(jax.extend.backend, "get_default_device", lambda: default)
+        )
+        abstract = meshed and jax.sharding.AbstractDevice(meshed.device_kind, None, "gpu")
+        with jax.sharding.use_abstract_mesh(
+            jax.sharding.AbstractMesh((), (), abstract_device=abstract)
+        ):
+            target = backends.Target.of("cuda", device)
+        self.assertEqual(target, backends.Target("cuda", int(want.compute_capability[0]), want))
 
     def test_a_named_backend_never_falls_back(self):
         with self.assertRaisesRegex(ValueError, "needs an NVIDIA GPU.* compiled for cpu"):
@@ -153,7 +180,7 @@ class FirstUseTest(parameterized.TestCase):
         super().setUp()
         forget()
         self.target, self.tried, self.troubles = support.mock_gpu(self), [], {}
-        folder, run_json = support.scratch(self), processes.run_json
+        folder, self.run_json = support.scratch(self), processes.run_json
         (folder / "mock_child.py").write_text(
             "from tests.backends.choice_test import child_on_a_mock_gpu\nchild_on_a_mock_gpu()\n"
         )
@@ -165,7 +192,7 @@ class FirstUseTest(parameterized.TestCase):
             env |= {"TROUBLE": json.dumps(self.troubles), "JAX_PLATFORMS": "cpu"}
             env["JAX_NUMPY_DTYPE_PROMOTION"] = "strict"  # A user's setting, which must not matter.
             with mock.patch.dict(os.environ, PYTHONPATH=f"{folder}{os.pathsep}{support.ROOT}"):
-                return run_json(["mock_child", arguments[1]], timeout, env, explain)
+                return self.run_json(["mock_child", arguments[1]], timeout, env, explain)
 
         self.enter_context(mock.patch.object(processes, "run_json", redirected))
 
@@ -198,16 +225,46 @@ class FirstUseTest(parameterized.TestCase):
         self.assertEqual(self.choose("mosaic"), "mosaic")
 
     @parameterized.parameters("no access", "no memory", "killed", "slow compile")
-    def test_a_check_that_could_not_run_is_no_verdict(self, trouble):
+    def test_a_kernel_that_could_not_be_checked_is_not_picked(self, trouble):
         self.troubles["mosaic"] = trouble
         if trouble == "slow compile":
             self.enter_context(mock.patch.object(trial, "_FIRST_USE_SECONDS", 10))
-        with self.assertWarnsRegex(UserWarning, "could not check them"):
-            self.assertEqual(self.choose(), "mosaic")
+        with self.assertWarnsRegex(UserWarning, "will not use its mosaic .* could not check"):
+            self.assertEqual(self.choose(), "mosaic_mma")
         with no_warning():
-            self.assertEqual((self.choose(), self.tried), ("mosaic", ["mosaic"]))
+            self.assertEqual((self.choose(), self.tried), ("mosaic_mma", ["mosaic", "mosaic_mma"]))
+            self.assertEqual(self.choose("mosaic"), "mosaic")
         forget()
         self.troubles.clear()
+        self.assertEqual((self.choose(), self.tried[2:]), ("mosaic", ["mosaic"]))
+
+    @absltest.skipUnless(jax.default_backend() == "cpu", "a GPU would be its own target")
+    def test_with_no_child_at_all_no_kernel_is_compiled(self):
+        x = jax.ShapeDtypeStruct((1, 256, 1, 64), jnp.bfloat16)
+        traced = jax.jit(jax.grad(lambda *x: anchor_attention(*x).sum())).trace(x, x, x)
+        with (
+            mock.patch.object(jax, "local_devices", lambda backend: [self.target.gpu]),
+            mock.patch.object(backends.Target, "told_to_mosaic", contextlib.nullcontext),
+            mock.patch.object(processes, "run_json", self.run_json),
+            mock.patch.object(sys, "executable", str(support.scratch(self) / "missing")),
+            self.assertWarnsRegex(UserWarning, "could not start Python"),
+        ):
+            self.assertNotIn("mosaic_gpu", traced.lower(lowering_platforms=("cuda",)).as_text())
+
+    def test_backward_kernels_that_could_not_be_checked_are_not_picked(self):
+        self.assertEqual(self.choose(), "mosaic")
+        with (
+            mock.patch.object(processes, "run_json", return_value={"error": "out of memory"}),
+            self.assertWarnsRegex(UserWarning, "will not use its mosaic backward kernels"),
+        ):
+            self.assertIs(backends.resolve(None, SHAPE, self.target, True), backends.named("xla"))
+
+    def test_a_pass_does_not_come_back_when_a_later_failure_is_lost(self):
+        self.choose()
+        records = Records(self.target.gpu, "mosaic")
+        records.record_failure("it was wrong")
+        (records.folder / "failed.json").write_text('{"vers')
+        forget()
         self.assertEqual((self.choose(), self.tried), ("mosaic", ["mosaic"] * 2))
 
     def test_a_failed_compile_holds_for_one_process(self):
@@ -237,7 +294,7 @@ class FirstUseTest(parameterized.TestCase):
     def test_with_every_kernel_failed_xla_serves(self):
         for name in ("mosaic", "mosaic_mma"):
             Records(self.target.gpu, name).record_failure("it was wrong")
-        with self.assertWarnsRegex(UserWarning, "xla backend on a GPU.* failed its check"):
+        with self.assertWarnsRegex(UserWarning, "xla backend on a GPU.* has not passed its check"):
             self.assertIs(backends.resolve(None, SHAPE, self.target), backends.named("xla"))
 
     @parameterized.parameters("driver_version", "ptxas_version", "source_digest", "device")
@@ -260,6 +317,62 @@ class FirstUseTest(parameterized.TestCase):
             self.assertEqual(
                 (self.choose(), self.choose(), len(self.tried)), ("mosaic",) * 2 + (3,)
             )
+
+
+class SeveralHostsTest(absltest.TestCase):
+    """JAX's real store, which this process asks as one host after another."""
+
+    def setUp(self):
+        super().setUp()
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            address = f"127.0.0.1:{probe.getsockname()[1]}"
+        service = _jax.get_distributed_runtime_service(address, 1)
+        self.addCleanup(service.shutdown)
+        client = _jax.get_distributed_runtime_client(address, 0)
+        client.connect()
+        self.addCleanup(client.shutdown)
+        self.enter_context(mock.patch.object(distributed.global_state, "client", client))
+
+    def next_host(self, result):
+        """Its records are its own, and its check would give `result`."""
+        forget()
+        self.enter_context(mock.patch.object(processes, "run_json", return_value=result))
+        return support.mock_gpu(self)
+
+    def test_all_avoid_kernels_that_the_first_could_not_check(self):
+        for result in ({"error": "out of memory"}, {"checked": [("bfloat16", 64)]}):
+            target = self.next_host(result)
+            with self.assertWarnsRegex(UserWarning, "could not check on this GPU: out of memory"):
+                self.assertEqual(backends.choose(None, jnp.bfloat16, 64, target), "xla")
+
+    def test_all_take_the_pass_and_the_tiling_of_the_first(self):
+        target = self.next_host({"checked": [("bfloat16", 64)]})
+        Records(target.gpu, "mosaic").record_tiling(SHAPE, (128, 128, 3))
+        first = backends.resolve(None, SHAPE, target)
+        self.assertEqual(first.options.tiling, (128, 128, 3))
+        target = self.next_host({"error": "out of memory"})
+        self.assertEqual(backends.resolve(None, SHAPE, target), first)
+        with self.assertWarnsRegex(UserWarning, "could not check"):  # No pass is for this dtype.
+            self.assertEqual(backends.choose(None, jnp.float16, 64, target), "xla")
+
+    def test_a_host_where_they_failed_stops(self):
+        backends.choose(None, jnp.bfloat16, 64, self.next_host({"checked": [("bfloat16", 64)]}))
+        target = self.next_host({})
+        Records(target.gpu, "mosaic").record_failure("it was wrong")
+        with self.assertRaisesRegex(RuntimeError, r"on this host \(it was wrong\)"):
+            backends.choose(None, jnp.bfloat16, 64, target)
+
+    def test_one_that_asks_meanwhile_waits_for_the_answer(self):
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            second = []
+
+            def slowly():
+                second.append(pool.submit(agreement.shared, "who", lambda: "second", 60))
+                concurrent.futures.wait(second, 0.2)
+                return "first"
+
+            self.assertEqual(agreement.shared("who", slowly, 60), "first")
+            self.assertEqual(second[0].result(), "first")
 
 
 class LongCheckTest(absltest.TestCase):
