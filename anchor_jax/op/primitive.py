@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax._src import dispatch
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jaxlib.mlir import ir
 
 from anchor_jax import backends
 from anchor_jax.backends.tasks import (
@@ -23,7 +24,7 @@ from anchor_jax.backends.tasks import (
     Task,
 )
 from anchor_jax.core.geometry import ceil_div
-from anchor_jax.op import sequence, sharding
+from anchor_jax.op import cache_key, sequence, sharding
 from anchor_jax.pallas_kernels.blocks import WORD
 
 _local = Primitive("anchor_attention")
@@ -73,15 +74,33 @@ def _result_types(*leaves: Any, tree: Any, plan: Plan, **_: Any) -> list[Any]:
     return [query, like_query(query.shape[:3], jnp.float32), like_query(lists, jnp.int32)]
 
 
+def _choice(
+    platform: str,
+    context: mlir.LoweringRuleContext,
+    types: Any,
+    plan: Plan,
+    implementation: backends.Implementation,
+) -> tuple[backends.Target, backends.Backend]:
+    """`types` is a `Task` that holds the arrays' types."""
+    # Where there may be several devices, either the compile or the arrays' mesh says which.
+    assigned = getattr(context.module_context.axis_context, "device_assignment", None)
+    device = assigned[0] if assigned else types.query.sharding.mesh.abstract_device
+    target = backends.Target.of(platform, device)
+    shape = backends.Shape(types.query.dtype, types.query.shape[-1], plan.step, types.key.shape[1])
+    return target, backends.resolve(implementation, shape, target, isinstance(types, Backward))
+
+
 def _lower(
-    platform: str, context: Any, *operands: Any, tree: Any, plan: Plan, implementation: Any
-) -> Any:
-    query, key = context.avals_in[:2]
-    target = backends.Target.of(platform)
-    shape = backends.Shape(query.dtype, query.shape[-1], plan.step, key.shape[1])
-    backend = backends.resolve(
-        implementation, shape, target, isinstance(tree.unflatten(operands), Backward)
-    )
+    platform: str,
+    context: mlir.LoweringRuleContext,
+    *operands: ir.Value,
+    tree: Any,
+    plan: Plan,
+    implementation: backends.Implementation = None,
+    choice: tuple[backends.Target, backends.Backend] | None = None,
+) -> Sequence[ir.Value]:
+    types = tree.unflatten(context.avals_in)
+    target, backend = choice or _choice(platform, context, types, plan, implementation)
 
     def flat(*leaves: jax.Array) -> list[jax.Array]:
         # Indices and floats are 32-bit whatever the user has enabled.
@@ -89,17 +108,33 @@ def _lower(
             return jax.tree.leaves(backend.answer(tree.unflatten(leaves), plan))
 
     # Inside a user's `shard_map` all of this is local, so forget how the types vary over the mesh.
-    plain = [jax.core.ShapedArray(x.shape, x.dtype, sharding=x.sharding) for x in context.avals_in]
+    plain = [
+        jax.core.ShapedArray(x.shape, x.dtype, sharding=x.sharding) for x in jax.tree.leaves(types)
+    ]
     with target.told_to_mosaic():
         return mlir.lower_fun(flat)(context.replace(avals_in=plain), *operands)
 
 
-def _lower_splittable(context: Any, *operands: Any, tree: Any, plan: Plan, **params: Any) -> Any:
+def _lower_splittable(
+    platform: str,
+    context: mlir.LoweringRuleContext,
+    *operands: ir.Value,
+    tree: Any,
+    plan: Plan,
+    implementation: backends.Implementation,
+) -> Sequence[ir.Value]:
+    # The shards are lowered only by the compiler, which a hit in JAX's cache skips. So the backend
+    # is picked here: the cache's key then holds it, and no hit serves a kernel that has failed.
+    types = tree.unflatten(context.avals_in)
+    target, backend = _choice(platform, context, types, plan, implementation)
+
     def flat(*leaves: jax.Array) -> list[jax.Array]:
-        local = functools.partial(_bind, _local, **params)
+        local = functools.partial(_bind, _local, choice=(target, backend))
         return jax.tree.leaves(sharding.automatic(local, tree.unflatten(leaves), plan))
 
-    return mlir.lower_fun(flat)(context, *operands)
+    results = mlir.lower_fun(flat)(context, *operands)
+    cache_key.name_placeholder(context, results[0], (platform, backend, tree, plan))
+    return results
 
 
 def _fold_into_batch(
@@ -121,11 +156,10 @@ def _no_derivative(*_: Any, **__: Any) -> Any:
     )
 
 
-mlir.register_lowering(_splittable, _lower_splittable)
-mlir.register_lowering(_local, functools.partial(_lower, "this platform"))
-for _platform in ("cpu", "cuda"):
-    mlir.register_lowering(_local, functools.partial(_lower, _platform), platform=_platform)
-for _primitive in (_local, _splittable):
+for _primitive, _rule in ((_local, _lower), (_splittable, _lower_splittable)):
+    mlir.register_lowering(_primitive, functools.partial(_rule, "this platform"))
+    for _platform in ("cpu", "cuda"):
+        mlir.register_lowering(_primitive, functools.partial(_rule, _platform), platform=_platform)
     _primitive.multiple_results = True
     _primitive.def_impl(functools.partial(_eager, _primitive))
     _primitive.def_abstract_eval(_result_types)
