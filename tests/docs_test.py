@@ -31,6 +31,8 @@ class DocsTest(parameterized.TestCase):
             exec(example.replace(support.SMOLLM2, support.tiny_folder()), names)
         if page == "README.md":
             self.check_layer(names["layer"], names["y"])
+        if page == "docs/recipes.md":
+            self.check_tokamax_scale(names["tokamax"], names["anchored"], names["query"])
         if page == "docs/models.md":
             self.check_upgrade(names["upgraded"])
 
@@ -40,6 +42,16 @@ class DocsTest(parameterized.TestCase):
         x = np.random.default_rng(0).normal(size=(1, 16, 512)).astype(np.float32)
         stock = nnx.MultiHeadAttention(8, 512, decode=False, precision="highest", rngs=nnx.Rngs(0))
         chex.assert_trees_all_close(layer(x), stock(x, is_causal=True), atol=1e-2)
+
+    def check_tokamax_scale(self, tokamax, anchored, x):
+        """A scale that is not a Python number counts too."""
+        ours, theirs = (
+            tokamax.dot_product_attention(
+                x, x, x, scale=scale, is_causal=True, implementation=implementation
+            )
+            for scale, implementation in ((np.float32(0.01), [anchored]), (0.01, "xla"))
+        )
+        chex.assert_trees_all_close(ours, theirs, atol=1e-2)
 
     def check_upgrade(self, upgraded):
         """Each part of a layer used to lie directly under `layers`, by its checkpoint's name."""

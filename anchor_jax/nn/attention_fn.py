@@ -98,7 +98,7 @@ def make_attention_fn(
         dtype = dtype or jnp.result_type(query, key, value)
         arrays = [flax_mask.per_sequence(x.astype(dtype), batch) for x in (query, key, value)]
         if mask is not None and query.shape[-3] != key.shape[-3]:
-            out = _decoded(*arrays, mask=flax_mask.per_sequence(mask, batch))
+            out = _decoded(arrays, flax_mask.per_sequence(mask, batch))
         else:
             out = _attended(op, arrays, mask, batch, is_always_causal or bool(is_causal))
         return out.reshape(query.shape)
@@ -151,7 +151,8 @@ def _position_of_each_row(positions: ArrayLike, query: jax.Array) -> jax.Array:
     return jax.reshard(each, sharding.update(spec=jax.P(*sharding.spec[:-2])))
 
 
-def _decoded(query: jax.Array, key: jax.Array, value: jax.Array, mask: jax.Array) -> jax.Array:
+def _decoded(arrays: list[jax.Array], mask: jax.Array) -> jax.Array:
+    query, key, value = arrays
     with jax.default_matmul_precision(precision_for(query.dtype).name.lower()):
         return jax.nn.dot_product_attention(query, key, value, mask=mask != 0)
 
