@@ -11,15 +11,8 @@ import numpy as np
 from jax import lax
 
 from anchor_jax.models.hub import Source
-
-# Entries of generation_config.json that change what is drawn, each with the value that does not.
-_UNSUPPORTED = {
-    **dict.fromkeys(("min_p", "epsilon_cutoff", "eta_cutoff", "penalty_alpha", "top_h"), 0),
-    **dict.fromkeys(("no_repeat_ngram_size", "min_length", "min_new_tokens"), 0),
-    **dict.fromkeys(("typical_p", "num_beams"), 1),
-    **{name: [] for name in ("bad_words_ids", "sequence_bias")},
-    **{name: [] for name in ("suppress_tokens", "begin_suppress_tokens")},
-}
+from anchor_jax.models.runtime import generation_config
+from anchor_jax.models.runtime.answer import checked_stops
 
 
 class Sampling(NamedTuple):
@@ -62,23 +55,23 @@ class Sampling(NamedTuple):
 def checkpoint_sampling(
     name_or_folder: str | os.PathLike[str], *, revision: str | None = None
 ) -> dict[str, Any]:
-    """The settings of a checkpoint's `generation_config.json`, as transformers reads them.
+    """A checkpoint's settings of generation, as transformers reads them, but for the length.
 
-    generate(model, [prompt], **checkpoint_sampling(name))
+        generate(model, [prompt], tokenizer=tokenizer, **checkpoint_sampling(name))
+
+    They are in `generation_config.json`, or in `config.json` if there is no such file. A setting
+    that would change the tokens and cannot be honoured is refused.
     """
-    file = Source.of(name_or_folder, revision).json("generation_config.json", required=False)
-    given = {name: x for name, x in file.items() if x is not None}
-    for name, neutral in _UNSUPPORTED.items():
-        if given.get(name, neutral) != neutral:
-            raise ValueError(f"generation_config.json sets {name}, which is not supported")
-    settings = {"temperature": 1.0, "top_p": 1.0, "top_k": 50, "repetition_penalty": 1.0}
-    settings |= {name: given[name] for name in settings if name in given}
-    if not given.get("do_sample"):
-        settings |= {"temperature": 0.0, "top_p": 1.0, "top_k": 0}
+    source = Source.of(name_or_folder, revision)
+    fields, origin = generation_config.read(source), f"the generation config of {source.name!r}"
+    generation_config.check_supported(fields, origin)
+    settings = generation_config.sampling_of(fields)
     try:
-        Sampling.checked(**settings)  # type: ignore[arg-type]
+        Sampling.checked(**settings)
+        if stops := checked_stops(fields.get("stop_strings", ())):
+            settings["stop_strings"] = stops
     except (TypeError, ValueError) as error:
-        raise ValueError(f"generation_config.json has {settings}: {error}") from error
+        raise ValueError(f"{origin} has {fields}: {error}") from error
     return settings
 
 

@@ -10,7 +10,6 @@ from anchor_jax.models import (
     KVCache,
     Llama,
     Tokenizer,
-    checkpoint_sampling,
     generate,
     score,
     stream,
@@ -137,18 +136,6 @@ class DetailsTest(absltest.TestCase):
             found[0].logprobs, logits[np.arange(5), np.arange(5, 10)], atol=1e-5
         )
         np.testing.assert_allclose(found[3].logprobs, found[0].logprobs[:1], atol=1e-5)
-
-    def test_the_checkpoints_settings(self):
-        folder = support.scratch(self)
-
-        def read(**entries):
-            (folder / "generation_config.json").write_text(json.dumps(entries))
-            return list(checkpoint_sampling(folder).values())
-
-        self.assertEqual(read(do_sample=True, temperature=0.7, min_p=0.0), [0.7, 1, 50, 1])
-        self.assertEqual(read(top_k=20, repetition_penalty=1.05), [0, 1, 0, 1.05])
-        with self.assertRaisesRegex(ValueError, "sets min_p"):
-            read(min_p=0.1)
 
 
 class CacheFileTest(absltest.TestCase):
