@@ -9,6 +9,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import harness_cases
 import local_tasks
 import numpy as np
 import torch
@@ -148,8 +149,26 @@ def smollm2():
 
 
 def harness():
-    with tempfile.TemporaryDirectory() as folder:
-        found = local_tasks.responses("hf", f"pretrained={SMOLLM2},dtype=float32", Path(folder))
+    import lm_eval.models.huggingface
+
+    found = {"cases": {}, "runs": {}}
+    texts = harness_cases.requests("loglikelihood_rolling", harness_cases.TEXTS)
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, case in harness_cases.CASES.items():
+            folder = harness_cases.write_checkpoint(Path(scratch, name), case.files)
+            arguments = {"dtype": "float32", "device": "cpu"} | case.arguments
+            model = lm_eval.models.huggingface.HFLM(str(folder), **arguments)
+            found["cases"][name] = harness_cases.answers(model)
+            # The one departure: a whole text is scored after the prefix token alone.
+            model.add_bos_token = False
+            found["cases"][name]["rolling_after_one"] = model.loglikelihood_rolling(texts)
+        folder = harness_cases.write_checkpoint(Path(scratch, "runs"))
+        tasks = local_tasks.write(Path(scratch))
+        for name, (arguments, options) in local_tasks.RUNS.items():
+            arguments = f"pretrained={folder},dtype=float32,{arguments}"
+            found["runs"][name] = local_tasks.summary(
+                local_tasks.run("hf", arguments, tasks, **options)
+            )
     (HERE / "harness.json").write_text(json.dumps(found) + "\n")
 
 

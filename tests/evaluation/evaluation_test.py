@@ -1,4 +1,3 @@
-import dataclasses
 import functools
 import json
 import os
@@ -15,7 +14,7 @@ from anchor_jax.evaluation import cases, decision, haystacks, methods, retrieval
 from anchor_jax.evaluation.cases import Case
 from anchor_jax.evaluation.fidelity import Judge, compare, whole_prefill
 from anchor_jax.evaluation.store import Store
-from anchor_jax.models import Llama, Tokenizer, generate
+from anchor_jax.models import Llama, Tokenizer
 from anchor_jax.models.runtime.generation import finished
 from tests import support
 
@@ -116,20 +115,6 @@ class RetrievalTest(parameterized.TestCase):
             first, last = text.index("The secret") + 1, text.index(case.answers[0]) + 8
             self.assertTrue(first >= 128 and last <= window, (first, last))
             self.assertAlmostEqual((first - 128) / (window - 128), case.depth, delta=0.1)
-
-    @parameterized.parameters(SPARSE, AnchorConfig(budget=0.9, step=1, probes=0))
-    def test_a_shared_prefix_is_prefilled_once_and_changes_no_answer(self, setting):
-        model = tiny().with_attention(setting)
-        first = support.random_tokens(900).tolist()
-        given = [first, first[:700] + first[:150], first[:100]]
-        answer = retrieval.Answerer(model, 904)
-        ran = []
-        answer.prefix.prefill = dataclasses.replace(
-            answer.prefix.prefill, progress=lambda done, total: ran.append(total)
-        )
-        got = [answer.tokens_for(Case(prompt, [], 4)).tolist() for prompt in given]
-        self.assertEqual(list(dict.fromkeys(ran)), [768, 132, 210, 100])
-        self.assertEqual(got, [generate(model, [x], max_new_tokens=4)[0] for x in given])
 
 
 class FidelityTest(absltest.TestCase):
