@@ -140,6 +140,13 @@ class CausalityTest(parameterized.TestCase):
         steps = [layer(X[:, t : t + 1], **options) for t in range(5)]
         assert_close(np.concatenate(steps, 1), stock()(X[:, :5], is_causal=True))
 
+    @parameterized.parameters((None, True), (True, True), (False, False))
+    def test_lookahead_reaches_the_op(self, lookahead, reads_later_rows):
+        layer = stock(attention_fn=make_attention_fn(SPARSE, is_causal=True, lookahead=lookahead))
+        changed = np.concatenate([X[:, :400], 8 * X[:, 400:]], 1)
+        has_moved = (layer(X) != layer(changed))[:, :400].any()
+        self.assertEqual(has_moved, reads_later_rows)
+
     def test_is_causal_is_a_bool(self):
         with self.assertRaisesRegex(TypeError, "is_causal must be True or False, got 'no'"):
             make_attention_fn(is_causal="no")

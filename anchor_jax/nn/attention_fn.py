@@ -23,6 +23,7 @@ def make_attention_fn(
     implementation: Implementation = None,
     *,
     is_causal: bool = False,
+    lookahead: bool | None = None,
 ) -> Callable[..., jax.Array]:
     """An `attention_fn` for the stock NNX and Linen attention modules, where they are causal.
 
@@ -36,7 +37,7 @@ def make_attention_fn(
     dropout, or a request for the attention weights raises.
 
     Args:
-        config, implementation: As in `anchor_attention`.
+        config, implementation, lookahead: As in `anchor_attention`.
         is_causal: Every call is causal, whatever its mask.
     """
     with_defaults(config)
@@ -44,7 +45,9 @@ def make_attention_fn(
     if not isinstance(is_causal, bool):
         raise TypeError(f"is_causal must be True or False, got {is_causal!r}")
     is_always_causal = is_causal
-    op = functools.partial(anchor_attention, config=config, implementation=implementation)
+    op = functools.partial(
+        anchor_attention, config=config, implementation=implementation, lookahead=lookahead
+    )
 
     # Linen passes only the arguments named here, so naming one is what lets it be refused.
     def attention_fn(
