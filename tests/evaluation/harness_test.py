@@ -264,6 +264,26 @@ class RequestsTest(Base):
         self.assertNotEqual(generated(self.model(seed=1), second.args), together[1:2])
 
 
+class IndependenceTest(Base):
+    @parameterized.parameters("loglikelihood", "loglikelihood_rolling", "generate_until")
+    def test_a_request_gives_the_same_bits_alone_and_among_others(self, kind):
+        model = HarnessModel(support.tiny_folder(), budget=0.9, step=1, probes=0)
+        letters = np.random.default_rng(0).choice(list("abcdefgh"), (2, 760))
+        first, other = map("".join, letters)  # A token a letter.
+        # Those that part inside a chunk, or end where another goes on, tempt a wrong reuse.
+        texts = [first, first[:600] + other[:150], first[:660], first[:300] + other[:400], "ab"]
+        arguments = {
+            "loglikelihood": [(text, choice) for text in texts for choice in ("a", "bcd")],
+            "loglikelihood_rolling": texts[:3],
+            "generate_until": [(text, {"max_gen_toks": 4, "temperature": 1.0}) for text in texts],
+        }
+        given, ask = requests(kind, arguments[kind]), getattr(model, kind)
+        alone = [ask([request])[0] for request in given]
+        self.assertLen(set(alone), len(given))
+        self.assertEqual(ask(given), alone)
+        self.assertEqual(ask(given[::-2]), alone[::-2])
+
+
 class NamesTest(Base):
     def test_results_name_the_model(self):
         from lm_eval.loggers import EvaluationTracker

@@ -79,6 +79,12 @@ class CheckpointSamplingTest(parameterized.TestCase):
         done = generate(model, [prompt], tokenizer=tokenizer, details=True, **settings)
         self.assertEqual((done.texts, done.reasons), ([want], ["stop_string"]))
 
+        folder = support.write_checkpoint(support.scratch(self))
+        (folder / "generation_config.json").write_text(json.dumps({"stop_strings": [stop]}))
+        flags = ("--model", folder, "--dense", "--dtype=float32", "--max-new-tokens=16")
+        found = support.command_json("generate", "Why?", *flags, "--checkpoint-sampling")
+        self.assertEqual((found["text"], found["reason"]), (want, "stop_string"))
+
 
 if __name__ == "__main__":
     absltest.main()
