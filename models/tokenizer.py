@@ -50,7 +50,7 @@ class Tokenizer:
         cls, name_or_folder: str | os.PathLike[str], *, revision: str | None = None
     ) -> "Tokenizer":
         """`revision` is a branch, tag or commit on the hub."""
-        source, tokenizer = Source.of(name_or_folder, revision), cls.__new__(cls)
+        source, tokenizer = Source.of(name_or_folder, revision, "tokenizer"), cls.__new__(cls)
         tokenizer._adopt(_loaded(source))
         if not tokenizer._library.chat_template and source.may_have(TEMPLATE):
             tokenizer._unreachable = source.name

@@ -151,6 +151,7 @@ def mesh(args: argparse.Namespace) -> jax.sharding.Mesh | None:
     if args.mesh is None:
         return None
     count, there = math.prod(args.mesh.values()), jax.device_count()
+    cluster.check_hidden_gpus(count)
     if count > there or (count < there and cluster.is_joined()):
         model = math.gcd(args.mesh["model"], there)
         raise ValueError(

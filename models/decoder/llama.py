@@ -124,7 +124,7 @@ class Llama(nnx.Module):
                 the one named "sequence". A lone axis of any other name is the first.
             revision: A branch, tag or commit on the hub.
         """
-        source = Source.of(name_or_folder, revision)
+        source = Source.of(name_or_folder, revision, "weights")
         may_round, dtype = dtype is None, checked_dtype(dtype)
         config = read_config(source, config_overrides)
         _check_attention(attention, implementation, dtype, config)

@@ -128,9 +128,10 @@ class HubTest(parameterized.TestCase):
         self.hub.push_after = file
         self.assert_loads(1)
         self.assertEqual((self.hub.branches["main"], self.first_token()), (NEW, 256))
-        self.restart()
-        self.assertEqual(self.first_token(), 257)
+        self.assertEqual(self.first_token(), 257)  # A reload asks again.
         self.assert_loads(-1)
+        self.hub.branches["main"] = OLD
+        self.assert_loads(1)
         self.assert_loads(1, revision="v1")
         self.assert_loads(1, revision=OLD)
 

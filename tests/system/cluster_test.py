@@ -1,5 +1,6 @@
 """What a job's launcher does to the devices that a process sees."""
 
+import argparse
 import os
 from unittest import mock
 
@@ -7,6 +8,7 @@ import jax
 from absl.testing import absltest
 from jax._src import distributed
 
+from anchor_jax.cli import options
 from anchor_jax.system import cluster
 
 TWO_NODES = {
@@ -39,7 +41,7 @@ class SlurmTest(absltest.TestCase):
         self.join(TWO_NODES)
         cluster.check_hidden_gpus(2)
         with self.assertRaisesRegex(ValueError, "there are 2, because .*--ntasks-per-node"):
-            cluster.check_hidden_gpus(16)
+            options.mesh(argparse.Namespace(mesh={"sequence": 2, "model": 8}))
 
     def test_gpus_that_the_user_listed_are_not_the_launchers_doing(self):
         self.join(TWO_NODES | {"JAX_LOCAL_DEVICE_IDS": "3"})
