@@ -10,7 +10,7 @@ import json
 import sys
 
 from anchor_jax.cli import options
-from anchor_jax.models.runtime import generation_config, prompts
+from anchor_jax.models.runtime import prompts
 from anchor_jax.models.tokenizer import has_template
 
 
@@ -62,11 +62,7 @@ def run(args: argparse.Namespace) -> None:
         model = options.load_model(args)
         results = lm_eval.simple_evaluate(
             harness.HarnessModel(
-                model,
-                tokenizer,
-                dense=args.dense,
-                chat_template_args=args.template_variables,
-                generation_config=generation_config.read(checkpoint.source),
+                model, tokenizer, dense=args.dense, chat_template_args=args.template_variables
             ),
             tasks=tasks.roots,
             task_manager=tasks.manager,

@@ -121,15 +121,15 @@ class HarnessModel(TemplateLM):
         harness_tasks.lend_tokenizer(self._tokenizer_origin, self.tokenizer)
 
         if isinstance(pretrained, Llama):
-            model, fields = pretrained, {"eos_token_id": pretrained.config.stop_tokens}
+            model = pretrained
         elif own:
-            fields = generating.read(own.source)
             model = harness_loading.load_model(own.source, loading)
         else:
             raise TypeError(f"pretrained must be a name, a folder or a Llama, got {pretrained!r}")
         self.model = model.with_attention(None) if dense else model
         self.max_length = max_length or model.config.max_position_embeddings
-        self._fields = fields if generation_config is None else dict(generation_config)
+        known = model._generation.fields if generation_config is None else generation_config
+        self._fields = {"eos_token_id": model.config.stop_tokens} if known is None else dict(known)
         self._commit = own.commit if own else ""
         # The harness files its results under this name.
         self.config = types.SimpleNamespace(_name_or_path=own.name if own else _NAME)

@@ -28,7 +28,7 @@ from anchor_jax.models.decoder.layers import Layers
 from anchor_jax.models.decoder.parts import Linear, RMSNorm
 from anchor_jax.models.hub import Source
 from anchor_jax.models.runtime import cache as caches
-from anchor_jax.models.runtime import prompts
+from anchor_jax.models.runtime import generation_config, prompts
 from anchor_jax.models.runtime.compiling import ModelJit
 from anchor_jax.models.runtime.prefill import Prefill
 from anchor_jax.models.runtime.prompts import Tokens
@@ -92,6 +92,7 @@ class Llama(nnx.Module):
             mesh,
         )
         self._may_round = self._is_rounding = False  # See `product_dtype`.
+        self._generation = nnx.static(generation_config.Kept())
         self.norm = RMSNorm(weights, "norm", config)
         head = weights.get("lm_head.weight")
         self.lm_head = nnx.data(None if head is None else nnx.Param(head))
@@ -139,6 +140,7 @@ class Llama(nnx.Module):
         else:
             weights = tuned.load(source, config, dtype, mesh, stored)
         model = cls(config, weights, attention, implementation, mesh)
+        model._generation = nnx.static(generation_config.Kept(generation_config.read(source)))
         model._may_round = may_round and dtype == jnp.float32 and hardware.is_faster_in_bfloat16()
         return model
 

@@ -3,6 +3,7 @@
 A field is honoured, is harmless, or is refused at the values that would change the tokens.
 """
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -69,6 +70,13 @@ _REFUSED_IN_SAMPLING: dict[str, tuple[Any, ...]] = {
     "eta_cutoff": (0,),
 }
 FIELDS = frozenset((*_HONOURED, *_HARMLESS, *_REFUSED, *_REFUSED_IN_SAMPLING))
+
+
+@dataclasses.dataclass(frozen=True)
+class Kept:
+    """A checkpoint's fields, on its model. All are equal, so that none costs a compile."""
+
+    fields: dict[str, Any] | None = dataclasses.field(default=None, compare=False)
 
 
 def read(source: Source) -> dict[str, Any]:

@@ -141,13 +141,16 @@ class MatchTest(Base):
         self.assert_close(local_tasks.summary(results), GOLDEN["runs"][name])
 
     def test_a_loaded_model_and_tokenizer(self):
-        folder = self.checkpoint()
-        model, want = Llama.from_pretrained(folder, "float32"), GOLDEN["cases"]["plain"]
+        folder = self.checkpoint(CASES["repetition_penalty"].files)
+        model = Llama.from_pretrained(folder, "float32")
+        want = GOLDEN["cases"]["repetition_penalty"]
         library = transformers.AutoTokenizer.from_pretrained(folder)
         for tokenizer in (Tokenizer.from_pretrained(folder), library, folder):
             got = harness_cases.answers(HarnessModel(model, tokenizer, batch_size=8))
             self.assertEqual(got["generated"], want["generated"])
         self.assertIsNone(library.pad_token)
+        got = harness_cases.answers(HarnessModel(model, folder, generation_config={}))
+        self.assertEqual(got["generated"], GOLDEN["cases"]["plain"]["generated"])
 
 
 class ArgumentsTest(Base):
