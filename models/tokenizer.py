@@ -241,12 +241,6 @@ def check_fits(tokenizer: Tokenizer, text: str, context: int) -> None:
         )
 
 
-def end_of_text(tokenizer: Tokenizer) -> int:
-    if (token := tokenizer._library.eos_token_id) is None:
-        raise ValueError("this checkpoint's tokenizer_config.json has no eos_token")
-    return token
-
-
 def end_of_turn(
     tokenizer: Tokenizer, messages: Messages, variables: Mapping[str, Any]
 ) -> int | None:

@@ -13,7 +13,7 @@ import numpy as np
 from anchor_jax.models import Llama
 from anchor_jax.system import files, hardware, progress, tensors
 
-_VERSION = 4  # Raise it when the same question would get another answer.
+_VERSION = 5  # Raise it when the same question would get another answer.
 
 
 class Store:

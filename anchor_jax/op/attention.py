@@ -138,7 +138,7 @@ def anchor_attention(
         stripes: From `select_stripes`, for the same shapes and offset. Skips selection, so
             `config` is not used.
         implementation: "mosaic", "mosaic_mma" (or "triton") or "xla". None takes the best that
-            fits and has not failed its check on this GPU.
+            fits and has passed its check on this GPU.
         return_residual: Also return the log-sum-exp of the scores, float32 [B, T, N].
 
     Returns:

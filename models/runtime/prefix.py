@@ -76,12 +76,9 @@ class Prefix:
             self._rest(tokens, self._stale_from)
         return len(self.tokens)
 
-    def read(self, tokens: Sequence[int], grain: int = 1, spare: int = 0) -> None:
-        """Makes the cache hold `tokens`, which a prompt will go on from.
-
-        Of what it held, it keeps a multiple of `grain`.
-        """
-        if rest := self._rest(tokens, len(tokens), grain):
+    def read(self, tokens: Sequence[int], spare: int = 0) -> None:
+        """Makes the cache hold `tokens`, which a prompt will go on from."""
+        if rest := self._rest(tokens, len(tokens)):
             run = dataclasses.replace(self._run(), is_whole=False, spare=spare)
             run(self.model, *prompts.aligned(self.model.config, [rest], None), self.cache)
 
@@ -104,10 +101,10 @@ class Prefix:
         given = (*prompts.aligned(self.model.config, ids, mask), copies)
         return Generation(self.model, request, self.prefill, given, batch[0][:shared])
 
-    def _rest(self, tokens: Sequence[int], most: int, grain: int = 1) -> list[int]:
+    def _rest(self, tokens: Sequence[int], most: int) -> list[int]:
         """Cuts the cache to what it shares with `tokens`, and returns those left to run."""
         prompts.check_fits(self.model.config, len(tokens))
-        shared = common_start(self.tokens, tokens[:most]) // grain * grain
+        shared = common_start(self.tokens, tokens[:most])
         stale_from = self._stale_under(tokens)
         self.hold(
             self.cache.truncate(shared) if self.cache and shared else None,
