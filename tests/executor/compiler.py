@@ -20,7 +20,8 @@ _COMPILED = {}
 
 def compile_kernel(gpu, function, *arguments):
     """The one Mosaic kernel that `function` launches, and the shapes of what it returns."""
-    with deviceless.gpus(gpu):
+    # A launch is one device's, also inside a `shard_map`.
+    with deviceless.gpus(gpu), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         lowered = deviceless.export(function, *arguments)
     lowered = dataclasses.replace(lowered, _get_vjp=None)  # Now it can be pickled.
     results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in lowered.out_avals]
