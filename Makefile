@@ -17,6 +17,7 @@ ON_OLDEST := \
 	$(addprefix tests/pallas_kernels/compile_test.py::CompileTest::test_op_,hopper_default ampere_default) \
 	$(addprefix tests/pallas_kernels/executed_test.py::RaggedTest::test_default_tiling_, \
 		H100_bfloat16_128_budget H100_float16_64_theta A100_bfloat16_128_budget L4_bfloat16_16_theta) \
+	$(addprefix tests/pallas_kernels/decode_test.py::ExecutedTest::test_several_rows_with_every_feature,0 2) \
 	tests/models/checkpoint_test.py::FamilyTest::test_matches_transformers_llama3
 
 .PHONY: demo test lint kernels emulate clean
@@ -44,10 +45,10 @@ kernels emulate: export JAX_PLATFORMS := cpu
 kernels: export ANCHOR_JAX_NEEDS_COMPILER := 1
 kernels: $(VENV)/.has-compilers
 	@PYTHONPATH=$(NEWEST) $(PYTEST) $(ARGS) \
-		tests/pallas_kernels/compile_test.py tests/pallas_kernels/executed_test.py tests/executor
+		$(addprefix tests/pallas_kernels/,compile_test.py decode_test.py executed_test.py) tests/executor
 	PYTHONPATH=$(OLDEST) $(BIN)/pytest -q -n $(JOBS) $(ON_OLDEST)
 
-# Prefills real text through SmolLM2-135M with the compiled Hopper kernels executed.
+# Prefills and decodes real text through SmolLM2-135M with the compiled Hopper kernels executed.
 emulate: $(VENV)/.has-compilers
 	PYTHONPATH=$(NEWEST) $(BIN)/python -m tests.emulate $(ARGS)
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 BLOCK = 128  # Query rows in a block; also the width of the sink and of the window's overhang.
+STRIP = 64  # Rows that a thread block of the decoding kernel takes, counted over its query heads.
 WORD = 32  # Keys in one word of a bitmask.
 LOG2_E = math.log2(math.e)
 # A finite start for a running maximum, so that `old - new` is never `inf - inf`.

@@ -7,18 +7,21 @@ from typing import Any, NamedTuple
 import jax
 from jax.typing import DTypeLike
 
-from anchor_jax.backends import backward
+from anchor_jax.backends import backward, xla_few_rows
 from anchor_jax.backends.target import Target
 from anchor_jax.backends.tasks import (
     Answer,
     Attend,
     Attended,
     Backward,
+    FewRows,
     Gradients,
     Plan,
     Select,
     Task,
 )
+from anchor_jax.core.online_softmax import Softmax
+from anchor_jax.core.scoring import Scoring
 
 
 class Shape(NamedTuple):
@@ -50,6 +53,10 @@ class Backend(abc.ABC):
     def gradients(self, task: Backward, plan: Plan) -> Gradients:
         """In any float dtype. Zeros for what is not real."""
         return backward.gradients(task, plan)
+
+    def attend_few(self, task: FewRows, scoring: Scoring) -> Softmax:
+        """Unfinished, over [B, T, N], and with no sink logits. Rows not real hold anything."""
+        return xla_few_rows.attend(task, scoring)
 
     def objection(self, dtype: DTypeLike, head_dim: int, target: Target | None) -> str | None:
         """Why it cannot serve such arrays, as the rest of a sentence. The target may be unknown."""

@@ -13,7 +13,9 @@ from anchor_jax.backends import toolchain
 from anchor_jax.backends.driver import Driver
 from anchor_jax.backends.interface import Backend, Shape
 from anchor_jax.backends.target import Target
-from anchor_jax.backends.tasks import Attend, Attended, Backward, Gradients, Plan, Select
+from anchor_jax.backends.tasks import Attend, Attended, Backward, FewRows, Gradients, Plan, Select
+from anchor_jax.core.online_softmax import Softmax
+from anchor_jax.core.scoring import Scoring
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,3 +61,6 @@ class Pallas(Backend):
 
     def gradients(self, task: Backward, plan: Plan) -> Gradients:
         return self.configured().gradients(task, plan)
+
+    def attend_few(self, task: FewRows, scoring: Scoring) -> Softmax:
+        return self.configured().attend_few(task, scoring)

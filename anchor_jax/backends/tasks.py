@@ -54,6 +54,17 @@ type Attend = SelectAndAttend | AttendOnStripes
 type Task = Select | Attend | Backward
 
 
+class FewRows(NamedTuple):
+    """Dense attention over one layer of a cache, or over one device's share of its keys."""
+
+    query: jax.Array  # [B, T, N, D]
+    keys: jax.Array  # [layers, B, S, K, D]. From a sequence's `mask.stop` on, they may be NaN.
+    values: jax.Array
+    mask: Mask
+    layer: jax.Array | int
+    offset: jax.Array | int = 0  # The position of the first key.
+
+
 class Attended(NamedTuple):
     out: jax.Array  # [B, T, N, D]
     lse: jax.Array  # float32 [B, T, N]

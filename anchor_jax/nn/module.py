@@ -295,8 +295,13 @@ class AnchorAttention(nnx.Module):
         )
         logits = None if self.sink_logits is None else self.sink_logits[...]
         scoring = checks.checked_scoring(query, None, self.logits_soft_cap, logits)
+        is_dense = self.config is None and attend_with is None
+        is_in_place = is_dense and axis is None and self._product_dtype is None
         if decode and cache is not None:
-            out = attend_to_cache(query, cache, layer, mask, scoring, axis)  # type: ignore[arg-type]
+            out = attend_to_cache(query, cache, layer, mask, scoring, axis, self.implementation)  # type: ignore[arg-type]
+        elif is_in_place and cache is not None and not mask.starts_at_zero:
+            arrays, within = (query, cache.keys, cache.values), _within(mask, cache.capacity)
+            out = dense_attention(*arrays, within, self.implementation, scoring, layer)  # type: ignore[arg-type]
         else:
             if cache is not None and not mask.starts_at_zero:
                 key, value = cache.keys[layer], cache.values[layer]
@@ -350,15 +355,14 @@ class AnchorAttention(nnx.Module):
         attend_with: Callable[..., jax.Array] | None,
     ) -> jax.Array:
         query, key, value = operands
-        segments = None if mask.segments is None else mask.segments[:, : key.shape[1]]
-        start, stop = mask.start.clip(0), mask.stop.clip(0, key.shape[1])
-        mask = dataclasses.replace(mask, start=start, stop=stop, segments=segments)
+        mask = _within(mask, key.shape[1])
         if attend_with is not None:
-            more = {"segment_ids": segments, "local_window_size": mask.sliding_window}
+            more = {"segment_ids": mask.segments, "local_window_size": mask.sliding_window}
             more |= {"logits_soft_cap": scoring.cap, "sink_logits": scoring.sink_logits}
             more |= {"lookahead": lookahead}
             more = {name: x for name, x in more.items() if x is not None}
-            out = attend_with(query, key, value, q_offset=start, key_value_seq_lengths=stop, **more)
+            where = {"q_offset": mask.start, "key_value_seq_lengths": mask.stop}
+            out = attend_with(query, key, value, **where, **more)
             if out.shape != query.shape:
                 raise ValueError(
                     f"attend_with must return {query.shape}, as query is, got {out.shape}"
@@ -374,6 +378,12 @@ class AnchorAttention(nnx.Module):
 def frozen(scaling: Mapping[str, Any] | None) -> tuple[tuple[str, Any], ...]:
     items = sorted(dict(scaling or {}).items())
     return tuple((name, tuple(x) if isinstance(x, list) else x) for name, x in items)
+
+
+def _within(mask: Mask, keys: int) -> Mask:
+    segments = None if mask.segments is None else mask.segments[:, :keys]
+    start, stop = mask.start.clip(0), mask.stop.clip(0, keys)
+    return dataclasses.replace(mask, start=start, stop=stop, segments=segments)
 
 
 def _per_sequence(name: str, x: Any, default: int, most: int, batch_size: int) -> Any:

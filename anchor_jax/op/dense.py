@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,15 +10,20 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from anchor_jax import backends
+from anchor_jax.backends.tasks import Attended, FewRows
 from anchor_jax.core.geometry import ceil_div
 from anchor_jax.core.mask import Mask
 from anchor_jax.core.online_softmax import Softmax, query_scores
 from anchor_jax.core.scoring import Scoring
+from anchor_jax.op import deferred, quarantine
 from anchor_jax.op.attention import attend
+from anchor_jax.op.decoding import finished
 from anchor_jax.pallas_kernels.blocks import BLOCK, pad_to
 from anchor_jax.selection.config import AnchorConfig
 
 EVERYTHING = AnchorConfig(rule="mean", theta=math.inf)
+# Up to this many rows, the sparse op's thread blocks are too few for a GPU, so the keys are split.
+FEW_ROWS = 2 * BLOCK
 _ROWS, _PAIRS = 512, 512 * 512  # For each head, in one step.
 
 
@@ -28,32 +34,27 @@ def dense_attention(
     mask: Mask,
     implementation: backends.Implementation = None,
     scoring: Scoring | None = None,
+    layer: jax.Array | int | None = None,
 ) -> jax.Array:
     """Rows that are not real hold anything.
 
     If the rows start at 0 and are as many as the keys, padding must be finite. Else none is read.
+    With a `layer`, `key` and `value` are a whole cache's, which a few rows can read in place.
     """
-    everything = functools.partial(
-        attend,
-        query,
-        key,
-        value,
-        mask,
-        EVERYTHING,
-        scoring=scoring,
-        implementation=implementation,
-        lookahead=True,  # No key is dropped.
-    )
-    if mask.axis or not mask.is_plain or not (scoring is None or scoring.is_plain):
-        return everything().out
-    portable = functools.partial(_tiled, start=jnp.asarray(mask.start), stop=mask.stop)
-    is_square = mask.starts_at_zero and query.shape[1] == key.shape[1]
-    if is_square and has_cudnn(query.dtype, query.shape[-1]):
-        return lax.platform_dependent(query, key, value, cuda=cudnn_attention, default=portable)
-    if query.shape[1] >= BLOCK and _has_kernels(query, implementation):
-        # cuDNN's causal mask cannot take an offset, and our kernels can keep every key.
-        return everything().out
-    return portable(query, key, value)
+    scoring = scoring or Scoring.usual(query.shape[-1])
+    is_plain = mask.is_plain and scoring.is_plain
+    is_split = mask.axis or any(jax.typeof(query).sharding.spec)  # The op knows how to follow.
+    if is_split or not (is_plain or query.shape[1] <= FEW_ROWS):
+        return _everything(query, *_of_layer(key, value, layer), mask, scoring, implementation)
+
+    def ours(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+        return deferred.call(_by_choice, implementation, query, key, value, mask, scoring, layer)[0]
+
+    # cuDNN's causal mask cannot take an offset.
+    is_square = mask.starts_at_zero and layer is None and query.shape[1] == key.shape[1]
+    if is_plain and is_square and has_cudnn(query.dtype, query.shape[-1]):
+        return lax.platform_dependent(query, key, value, cuda=cudnn_attention, default=ours)
+    return ours(query, key, value)
 
 
 def has_cudnn(dtype: DTypeLike, head_dim: int) -> bool:
@@ -67,13 +68,70 @@ def cudnn_attention(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.A
     return jax.nn.dot_product_attention(query, key, value, is_causal=True, implementation="cudnn")
 
 
-def _has_kernels(query: jax.Array, implementation: backends.Implementation) -> bool:
-    if isinstance(implementation, backends.Backend):
-        return implementation.has_kernels
-    name = implementation or backends.choose(
-        None, query.dtype, query.shape[3], backends.Target.here()
-    )
-    return backends.named(name).has_kernels
+def _by_choice(
+    choice: deferred.Choice,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    mask: Mask,
+    scoring: Scoring,
+    layer: jax.Array | int | None,
+) -> jax.Array:
+    if query.shape[1] <= FEW_ROWS and choice.direct.has_kernels:
+        return _few_rows(choice.direct, query, key, value, mask, scoring, layer)
+    key, value = _of_layer(key, value, layer)
+    is_plain = mask.is_plain and scoring.is_plain
+    if not is_plain or (query.shape[1] >= BLOCK and choice.backend.has_kernels):
+        return _everything(query, key, value, mask, scoring, choice.implementation)
+    return _tiled(query, key, value, start=jnp.asarray(mask.start), stop=mask.stop)
+
+
+def _of_layer(
+    key: jax.Array, value: jax.Array, layer: jax.Array | int | None
+) -> tuple[jax.Array, jax.Array]:
+    return (key, value) if layer is None else (key[layer], value[layer])
+
+
+def _everything(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    mask: Mask,
+    scoring: Scoring,
+    implementation: backends.Implementation,
+) -> jax.Array:
+    """The sparse op, told to keep every key."""
+    options: Any = {"scoring": scoring, "implementation": implementation, "lookahead": True}
+    return attend(query, key, value, mask, EVERYTHING, **options).out
+
+
+def _few_rows(
+    backend: backends.Backend,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    mask: Mask,
+    scoring: Scoring,
+    layer: jax.Array | int | None,
+) -> jax.Array:
+    if layer is not None and mask.segments is None:
+        task = FewRows(query, key, value, mask, layer)
+        return finished(backend.attend_few(task, scoring), scoring, query.dtype)
+    given = _Operands(query, *_of_layer(key, value, layer), mask)
+    clean = quarantine.cleaned(given)
+    task = FewRows(clean.query, clean.key[None], clean.value[None], mask, layer=0)
+    state = backend.attend_few(task, scoring)
+    attended = Attended(finished(state, scoring, query.dtype), state.lse, None)  # type: ignore[arg-type]
+    return quarantine.spoilt(given, attended).out  # type: ignore[arg-type]
+
+
+class _Operands(NamedTuple):
+    """What `quarantine` reads of a task."""
+
+    query: jax.Array
+    key: jax.Array
+    value: jax.Array
+    mask: Mask
 
 
 def _tiled(
@@ -121,7 +179,11 @@ def _one_head(
 
         def visit(state: Softmax, low: jax.Array) -> tuple[Softmax, None]:
             is_needed = (low < position + height) & (low < stop) & (position < stop)
-            kind = is_needed * (1 + (low + width > position))
+            needed = is_needed * (1 + (low + width > position))
+            # A GPU would wait for the host at each branch, so there every tile is masked instead.
+            kind = lax.platform_dependent(
+                cpu=lambda: needed, default=lambda: jnp.full_like(needed, 2)
+            )
             cases = [functools.partial(add, masked=masked) for masked in (False, True)]
             return lax.switch(kind, [lambda state, _: state, *cases], state, low), None
 

@@ -24,7 +24,7 @@ from anchor_jax.backends.tasks import (
     Task,
 )
 from anchor_jax.core.geometry import ceil_div
-from anchor_jax.op import cache_key, sequence, sharding
+from anchor_jax.op import cache_key, lowering, sequence, sharding
 from anchor_jax.pallas_kernels.blocks import WORD
 
 _local = Primitive("anchor_attention")
@@ -82,10 +82,7 @@ def _choice(
     implementation: backends.Implementation,
 ) -> tuple[backends.Target, backends.Backend]:
     """`types` is a `Task` that holds the arrays' types."""
-    # Where there may be several devices, either the compile or the arrays' mesh says which.
-    assigned = getattr(context.module_context.axis_context, "device_assignment", None)
-    device = assigned[0] if assigned else types.query.sharding.mesh.abstract_device
-    target = backends.Target.of(platform, device)
+    target = lowering.target_of(platform, context)
     shape = backends.Shape(types.query.dtype, types.query.shape[-1], plan.step, types.key.shape[1])
     return target, backends.resolve(implementation, shape, target, isinstance(types, Backward))
 
@@ -102,17 +99,10 @@ def _lower(
     types = tree.unflatten(context.avals_in)
     target, backend = choice or _choice(platform, context, types, plan, implementation)
 
-    def flat(*leaves: jax.Array) -> list[jax.Array]:
-        # Indices and floats are 32-bit whatever the user has enabled.
-        with jax.enable_x64(False), jax.numpy_rank_promotion("allow"):
-            return jax.tree.leaves(backend.answer(tree.unflatten(leaves), plan))
+    def answer(leaves: Sequence[jax.Array]) -> list[jax.Array]:
+        return jax.tree.leaves(backend.answer(tree.unflatten(leaves), plan))
 
-    # Inside a user's `shard_map` all of this is local, so forget how the types vary over the mesh.
-    plain = [
-        jax.core.ShapedArray(x.shape, x.dtype, sharding=x.sharding) for x in jax.tree.leaves(types)
-    ]
-    with target.told_to_mosaic():
-        return mlir.lower_fun(flat)(context.replace(avals_in=plain), *operands)
+    return lowering.lower(answer, target, context, operands)
 
 
 def _lower_splittable(
@@ -157,9 +147,7 @@ def _no_derivative(*_: Any, **__: Any) -> Any:
 
 
 for _primitive, _rule in ((_local, _lower), (_splittable, _lower_splittable)):
-    mlir.register_lowering(_primitive, functools.partial(_rule, "this platform"))
-    for _platform in ("cpu", "cuda"):
-        mlir.register_lowering(_primitive, functools.partial(_rule, _platform), platform=_platform)
+    lowering.register(_primitive, _rule)
     _primitive.multiple_results = True
     _primitive.def_impl(functools.partial(_eager, _primitive))
     _primitive.def_abstract_eval(_result_types)

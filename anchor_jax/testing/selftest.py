@@ -24,7 +24,7 @@ from anchor_jax.backends.driver import Driver
 from anchor_jax.op.attention import anchor_attention, select_stripes
 from anchor_jax.selection.config import AnchorConfig
 from anchor_jax.system import processes, progress
-from anchor_jax.testing import verify
+from anchor_jax.testing import few_rows, verify
 from anchor_jax.testing.synthetic import striped_inputs, with_sink
 
 HANG_SECONDS = 30.0  # For one compiled program on a GPU, which should need under a second.
@@ -111,6 +111,9 @@ def child(
         for number, case in enumerate(cases):
             place = f"{case.dtype}, head size {case.head_dim}, {case.config}"
             errors.append(_check(number, case, backend, mode, watch, backward))
+            if not backward:
+                place = f"{case.dtype}, head size {case.head_dim}, decoding"
+                errors[-1] = max(errors[-1], _check_decoding(case, backend, mode, watch))
         if is_on_gpu and only is None and not backward:
             place = f"the default config at {LONG[0]:,} tokens"
             errors.append(check_long(backend, *LONG, watch=watch))
@@ -183,6 +186,24 @@ def _check(seed: int, case: _Case, backend: str, mode: str, watch: Any, backward
         ids = np.tile(np.digitize(np.arange(length), (77, length - 200)), (shape[0], 1))
         where |= {"segment_ids": ids, "logits_soft_cap": 20.0}
     return verify.verify(query, key, value, case.config, implementation, watch=watch, **where).error
+
+
+def _check_decoding(case: _Case, backend: str, mode: str, watch: Any) -> float:
+    """One row, or a follow-up, on a batch whose second sequence leaves some splits empty."""
+    is_interpreted, rows = mode == "interpreted", 40 if case.is_ragged or case.is_packed else 1
+    length, heads, kv_heads = (400, 2, 1) if is_interpreted else (3000, 8, 2)
+    spans = ((length - rows - 9, length - 9), (3, 3 + min(rows, 7)))
+    problem = few_rows.Problem(
+        *(case.dtype, case.head_dim, rows, spans, heads, kv_heads, length),
+        cuts=(77, length - 30) if case.is_packed else (),
+        window=case.window,
+        cap=20.0 if case.is_packed else None,
+        has_sink_logits=case.is_packed,
+    )
+    target = backends.Target.here()
+    return problem.verify(
+        backends.named(backend).configured(target, interpret=is_interpreted), watch
+    )
 
 
 @dataclasses.dataclass

@@ -36,6 +36,9 @@ class Options(options.Options):
     def lean(self, head_dim: int) -> Tiling | None:
         return Tiling(64, 64, 2 if head_dim <= 64 else 1) if head_dim < 256 else self.offers(256)[1]
 
+    def decoding_tile(self, head_dim: int) -> int:
+        return 64 if head_dim < 256 else 16  # At 256, the sums take half of the registers.
+
     def scores(self, *pairs: tuple[jax.Array | Ref, Ref]) -> jax.Array:
         rows, columns = (x.shape[0] for x in pairs[0])
         total = filled((rows, columns), 0, jnp.float32)

@@ -5,11 +5,13 @@ from anchor_jax.pallas_kernels.hopper.key_gradients import key_gradients
 from anchor_jax.pallas_kernels.hopper.options import Options
 from anchor_jax.pallas_kernels.hopper.query_gradients import query_gradients
 from anchor_jax.pallas_kernels.mosaic.anchor import score_anchors
+from anchor_jax.pallas_kernels.mosaic.decode import attend_in_splits
 from anchor_jax.pallas_kernels.mosaic.expand import expand_lists
 from anchor_jax.pallas_kernels.mosaic.select import select_keys
 
 __all__ = [
     "Options",
+    "attend_in_splits",
     "attend_lists",
     "expand_lists",
     "key_gradients",

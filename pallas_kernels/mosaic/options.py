@@ -77,6 +77,10 @@ class Options(abc.ABC):
             )
         return Tiling(*(self.tiling or tilings[0]))
 
+    def decoding_tile(self, head_dim: int) -> int:
+        """Keys in one step of the decoding kernel."""
+        return 64
+
     @property
     def moves(self) -> ModuleType:
         """The functions that move rows and indices."""

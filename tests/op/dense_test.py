@@ -7,12 +7,18 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 from anchor_jax import KVCache, backends
+from anchor_jax.backends import xla_few_rows
 from anchor_jax.core.mask import Mask
 from anchor_jax.core.scoring import Scoring
 from anchor_jax.op.decoding import attend_to_cache
 from anchor_jax.op.dense import dense_attention, has_cudnn
+from anchor_jax.testing.few_rows import Problem
 from anchor_jax.testing.synthetic import striped_inputs
 from tests.backends.suite import dense_float64
+
+
+def as_on_a_gpu():
+    return mock.patch.object(jax.lax, "platform_dependent", lambda *x, default, **_: default(*x))
 
 
 class DenseTest(parameterized.TestCase):
@@ -42,6 +48,20 @@ class DenseTest(parameterized.TestCase):
     def test_cudnn_takes_every_head_size_that_it_can(self, major, head_dim, want):
         with mock.patch.object(backends.Target, "here", lambda: backends.Target("cuda", major)):
             self.assertEqual(has_cudnn(jnp.bfloat16, head_dim), want)
+
+    @parameterized.parameters(None, 550)
+    def test_a_gpus_loop_over_the_cache(self, window):
+        spans = ((1290, 1299), (3, 7), (700, 709))
+        problem = Problem(jnp.float32, 8, 9, spans, capacity=1300, cuts=(5, 1294), window=window)
+        with as_on_a_gpu(), mock.patch.object(xla_few_rows, "_TILE", 500):
+            problem.verify("xla")
+
+    def test_a_gpus_loop_over_dense_tiles(self):
+        problem = Problem(jnp.float32, 8, 600, ((500, 1100), (3, 7)), capacity=1300)
+        query, cache, layer, mask, _ = problem.arguments
+        with as_on_a_gpu():
+            out = dense_attention(query, cache.keys, cache.values, mask, layer=layer)
+        problem.verify_output(out)
 
     def test_builds_no_square_array(self):
         x = jax.ShapeDtypeStruct((1, 32768, 1, 16), jnp.float32)
