@@ -21,12 +21,19 @@ from anchor_jax.models.weights.quantized import Quantized
 _ROWS, _ROWS_ON_CPU = 4096, 1024
 
 type OfRows = Callable[[jax.Array], jax.Array]
+type Product = Callable[[jax.Array, jax.Array, Any], jax.Array]  # Like `project`.
 
 
 def project(x: jax.Array, weight: jax.Array, dtype: Any = None) -> jax.Array:
     return jnp.einsum(
         "...i,oi->...o", x, weight, precision=precision_for(x.dtype), preferred_element_type=dtype
     )
+
+
+def project_in_place(x: jax.Array, weight: jax.Array, dtype: Any = None) -> jax.Array:
+    """`project` for one row, as a sum. XLA fuses a gather of `weight` into that, not into a dot."""
+    products = x[..., None, :].astype(jnp.float32) * weight.astype(jnp.float32)
+    return products.sum(-1).astype(dtype or x.dtype)
 
 
 def scaled(x: jax.Array, factor: float) -> jax.Array:
@@ -88,7 +95,7 @@ class Linear(nnx.Module):
         narrow.weight, narrow.rounds_inputs = nnx.Param(self.weight[...].astype(dtype)), True
         return narrow
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, product: Product = project) -> jax.Array:
         weight = self.weight
         terms = quantized.terms(weight) if isinstance(weight, Quantized) else [weight[...]]
         operand_dtype = terms[0].dtype if self.rounds_inputs else x.dtype
@@ -96,7 +103,7 @@ class Linear(nnx.Module):
         sum_over = self.axis if self.split == "inputs" and not self.of_experts else None
 
         def summed(x: jax.Array) -> jax.Array:
-            parts = [project(x, term, jnp.float32) for term in terms]
+            parts = [product(x, term, jnp.float32) for term in terms]
             if self.lora_a is not None:
                 inputs = x.shape[-1] * (1 if sum_over is None else jax.lax.axis_size(sum_over))
                 low = project(x.astype(jnp.float32), self.lora_a[...]) / math.sqrt(inputs)
@@ -106,7 +113,7 @@ class Linear(nnx.Module):
         if self.has_small_terms:
             y = by_rows(summed, x)
         else:
-            y = project(x.astype(operand_dtype), terms[0], x.dtype)
+            y = product(x.astype(operand_dtype), terms[0], x.dtype)
         y = y if sum_over is None else jax.lax.psum(y, sum_over)
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 

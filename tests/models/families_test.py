@@ -16,7 +16,6 @@ from anchor_jax import AnchorConfig
 from anchor_jax.evaluation import calibrate, fidelity
 from anchor_jax.evaluation.store import Store
 from anchor_jax.models import Llama, LlamaConfig, generate, score
-from anchor_jax.models.decoder import experts
 from anchor_jax.tuning import merge, split
 from tests import support
 
@@ -117,15 +116,6 @@ class LongRopeTest(absltest.TestCase):
 
 
 class ExpertsTest(absltest.TestCase):
-    def test_tiles_hold_each_pair_once_and_one_expert_each(self):
-        random = np.random.default_rng(0)
-        for chosen in (random.integers(16, size=999), np.full(500, 3), np.array([9, 2])):
-            owners, pairs = map(np.asarray, experts._tiles(chosen, 16))
-            rows, columns = np.nonzero(pairs < len(chosen))
-            np.testing.assert_array_equal(np.sort(pairs[rows, columns]), np.arange(len(chosen)))
-            np.testing.assert_array_equal(chosen[pairs[rows, columns]], owners[rows])
-            self.assertLessEqual(pairs.size, 1.5 * len(chosen))
-
     def test_stacked_experts_load_as_separate_ones_do(self):
         folder = shutil.copytree(support.DATA / "qwen3_moe", support.scratch(self) / "model")
         file = folder / "model.safetensors"

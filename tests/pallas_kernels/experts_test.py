@@ -1,0 +1,104 @@
+"""A mixture of experts compiled for an H100 never waits for the host, and copies few weights."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+from absl.testing import absltest, parameterized
+
+from anchor_jax.models import Llama
+from anchor_jax.models.config import LlamaConfig
+from anchor_jax.models.decoder.forward import forward
+from anchor_jax.models.decoder.strategy import Strategy
+from anchor_jax.models.weights import checkpoint
+from tests import deviceless, support
+
+QWEN3_30B = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "max_position_embeddings": 131072,
+}
+A_MATRIX = 768 * 2048 * 2  # The bytes of one of an expert's three, in bfloat16.
+# Sequences, tokens, bits, devices, and whether it is the gradient of the embeddings.
+PROGRAMS = {
+    "decoding": (1, 1, None, 1, False),
+    "decoding_a_batch": (4, 1, None, 1, False),
+    "decoding_at_4_bits": (1, 1, 4, 1, False),
+    "prefill": (1, 131072, None, 1, False),
+    "prefill_at_8_bits_on_a_mesh": (1, 2048, 8, 2, False),
+    "gradient": (1, 1024, None, 1, True),
+}
+
+
+def compiled_for(sequences, length, bits, count, is_gradient):
+    """All of the model but its attention, which returns the query."""
+    config = LlamaConfig.from_dict(QWEN3_30B)
+
+    def hidden(embeddings, weights, tokens):
+        weights = weights | {"embed_tokens.weight": embeddings}
+        model = Llama(config, weights, mesh=mesh if count > 1 else None)
+        strategy = Strategy(lambda query, *_: (query, None))
+        return forward(model, tokens, jnp.full(sequences, length), strategy=strategy).hidden
+
+    gradient = jax.grad(lambda *arguments: hidden(*arguments).astype(jnp.float32).sum())
+    with deviceless.gpus("H100", count) as devices:
+        mesh = jax.sharding.Mesh(devices, ("model",))
+        weights = checkpoint.abstract(config, jnp.bfloat16, mesh, bits)
+        whole = jax.NamedSharding(mesh, jax.P())
+        tokens = jax.ShapeDtypeStruct((sequences, length), jnp.int32, sharding=whole)
+        arguments = (weights.pop("embed_tokens.weight"), weights, tokens)
+        return jax.jit(gradient if is_gradient else hidden).lower(*arguments).compile()
+
+
+def facts():
+    found = {}
+    for name, sizes in PROGRAMS.items():
+        compiled = compiled_for(*sizes)
+        text = compiled.as_text()
+        loops = re.findall(r".* while\(.*", text)
+        found[name] = {
+            "conditionals": text.count(" conditional("),
+            "loops": len(loops),
+            "open_loops": sum("known_trip_count" not in loop for loop in loops),
+            "temporaries": compiled.memory_analysis().temp_size_in_bytes,
+            # Arrays that hold all 128 experts' matrices of one layer, or all their products.
+            "whole_layers": re.findall(r"\w+\[(?:1,)*128,(?:768|2048)(?:,\d+)+\]", text),
+        }
+    return found
+
+
+@functools.cache
+def found():
+    return support.finish(support.start(facts))[0]
+
+
+@deviceless.needs_compiler
+class ExpertsTest(parameterized.TestCase):
+    @parameterized.parameters(*PROGRAMS)
+    def test_nothing_waits_for_the_host(self, name):
+        program = found()[name]
+        self.assertGreater(program["loops"], 0)  # That over the layers.
+        self.assertEqual((program["conditionals"], program["open_loops"]), (0, 0))
+
+    @parameterized.parameters(name for name in PROGRAMS if name.startswith("decoding"))
+    def test_decoding_reads_the_chosen_experts_where_they_lie(self, name):
+        self.assertEmpty(found()[name]["whole_layers"])
+        self.assertLess(found()[name]["temporaries"], A_MATRIX)
+
+    def test_a_long_prefill_has_room_beside_the_weights_and_the_cache(self):
+        self.assertLess(found()["prefill"]["temporaries"], 4 * 2**30)
+
+    def test_a_gradient_keeps_no_copy_of_the_weights(self):
+        all_experts = 48 * 128 * 3 * A_MATRIX
+        self.assertLess(found()["gradient"]["temporaries"], all_experts / 5)
+
+
+if __name__ == "__main__":
+    absltest.main()
