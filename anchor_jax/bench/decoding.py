@@ -11,6 +11,7 @@ from anchor_jax.bench import measure
 from anchor_jax.core.cache import KVCache
 from anchor_jax.models import Llama
 from anchor_jax.models.decoder import long_rope
+from anchor_jax.models.decoder.experts import Experts
 from anchor_jax.models.runtime import cache as caches
 from anchor_jax.models.runtime import prompts
 from anchor_jax.models.runtime.generation import decode_step
@@ -19,6 +20,7 @@ from anchor_jax.system import progress
 
 CONTEXTS = (1024, 8192)
 _STEPS = 8
+_MOST_BYTES = 1 << 30  # Of the array that measures the bandwidth. No cache holds as much.
 
 
 def run(
@@ -30,7 +32,9 @@ def run(
         raise ValueError(f"--decode times {_STEPS} tokens, so --tokens must be more, got {context}")
     dense, before = model.with_attention(None), context - _STEPS
     shape = caches.shape_for(model.config, 1, context)
-    stores = [jax.random.normal(jax.random.key(seed), shape, model.dtype) for seed in range(2)]
+    # All layers alike: a long cache has 2**32 entries, and drawing them takes as much room again.
+    drawn = (jax.random.normal(jax.random.key(seed), shape[1:], model.dtype) for seed in range(2))
+    stores = [jnp.broadcast_to(layer, shape) for layer in drawn]
     greedy, seen = Sampling.checked(), np.zeros((1, model.config.vocab_size), bool)
     switch = model.config.rope.switch
 
@@ -46,10 +50,14 @@ def run(
             latest, cache = decode_step(
                 dense, token, np.ones(1, np.int32), cache, greedy, step, seen
             )
-            token = np.asarray(latest[0])  # As `stream` does.
+            token, _ = jax.device_get(latest)  # As `stream` does.
+            if token[0] < 0:
+                raise FloatingPointError("decoding's logits are not finite, so it gets no figure")
         stores[:] = cache.keys, cache.values
         return clock.seconds
 
+    with progress.stage("Compiling"):
+        ours()
     with contextlib.ExitStack() as stack:
         timers: dict[str, measure.Timer] = {"ours": ours}
         if torch_python is not None:
@@ -57,4 +65,23 @@ def run(
             timers["transformers"] = stack.enter_context(measure.torch_timer(torch_python, *job))
         seconds = {name: x / _STEPS for name, x in measure.medians(timers, repeats).items()}
     row = {"tokens": context, "inputs": "synthetic cache", "seconds": seconds.pop("ours")}
-    return row | {"baseline_seconds": seconds}
+    size = bytes_to_read(model, context)
+    speed = measure.bandwidth(min(size, _MOST_BYTES), repeats)
+    reading = {"read_bytes": size, "bytes_per_second": speed, "read_seconds": size / speed}
+    return row | {"baseline_seconds": seconds} | reading
+
+
+def bytes_to_read(model: Llama, context: int) -> int:
+    """The least that a token needs: the weights that it uses, and what it sees of the cache."""
+
+    def size(tree: Any) -> int:
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+    config, mlp = model.config, model.layers.mlp
+    weights = size(model) - (0 if model.lm_head is None else size(model.embed_tokens))
+    if isinstance(mlp, Experts):
+        an_expert = size((mlp.gate_proj, mlp.up_proj, mlp.down_proj)) // mlp.count
+        weights -= an_expert * (mlp.count - mlp.chosen)
+    keys = sum(min(context, layer.sliding_window or context) for layer in config.layers)
+    a_key = config.num_key_value_heads * config.head_dim * model.dtype.itemsize
+    return weights + 2 * keys * a_key

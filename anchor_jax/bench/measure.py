@@ -1,45 +1,88 @@
 """Timing, memory, and finding the setting that gives a density."""
 
 import contextlib
+import copy
 import dataclasses
 import math
+import os
 import statistics
 import subprocess
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
+from anchor_jax.core.geometry import ceil_div
 from anchor_jax.models.runtime.compiling import ModelJit
 from anchor_jax.selection.config import AnchorConfig, at_nats
 from anchor_jax.system import progress
 
 _LONG_SECONDS = 15
+_BURST_SECONDS = 0.1
 
 type Timer = Callable[[], float]  # Runs something once, and returns its seconds.
 
 
 class Program:
-    """A compiled function with its arguments. Calling it is a `Timer`."""
+    """A compiled function with its arguments. Calling it is a `Timer`.
 
-    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+    If a run takes over `hang_seconds`, the process ends: nothing else stops a kernel that hangs.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], *arguments: Any, hang_seconds: float | None = None
+    ) -> None:
         self._arguments = jax.block_until_ready(jax.device_put(arguments))
         jitted = function if isinstance(function, ModelJit) else jax.jit(function)
         self._compiled = jitted.lower(*arguments).compile()
+        self._hang_seconds = hang_seconds
+
+    def on(self, *arguments: Any) -> "Program":
+        """With other arrays of the same types."""
+        other = copy.copy(self)
+        other._arguments = jax.block_until_ready(arguments)
+        return other
 
     def result(self) -> Any:
-        return jax.block_until_ready(self._compiled(*self._arguments))
+        with _ending_after(self._hang_seconds):
+            return jax.block_until_ready(self._compiled(*self._arguments))
 
     def __call__(self) -> float:
-        clock = progress.Stopwatch()
-        self.result()
-        return clock.seconds
+        seconds = self._mean_of(1)
+        if jax.default_backend() == "cpu" or seconds >= _BURST_SECONDS:
+            return seconds
+        # A short program alone would mostly time the host, and a GPU at its idle clock.
+        return self._mean_of(math.ceil(_BURST_SECONDS / seconds))
+
+    def _mean_of(self, runs: int) -> float:
+        with _ending_after(self._hang_seconds):
+            clock = progress.Stopwatch()
+            for _ in range(runs - 1):
+                self._compiled(*self._arguments)  # A GPU takes them in order.
+            jax.block_until_ready(self._compiled(*self._arguments))
+            return clock.seconds / runs
 
     def memory(self) -> dict[str, int]:
         return memory_of(self._compiled)
+
+
+@contextlib.contextmanager
+def _ending_after(seconds: float | None) -> Iterator[None]:
+    def end() -> None:
+        progress.note(f"anchor-jax: error: a kernel hung for {seconds:g} s")
+        os._exit(1)  # A clean exit would wait for the GPU.
+
+    timer = threading.Timer(seconds or threading.TIMEOUT_MAX, end)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 @contextlib.contextmanager
@@ -91,6 +134,17 @@ def medians(timers: dict[str, Timer], repeats: int) -> dict[str, float]:
     return {name: statistics.median(times) for name, times in seconds.items()}
 
 
+def bandwidth(size: int, repeats: int) -> float:
+    """The device's bytes a second: the better of summing and of rewriting `size` bytes."""
+    array = jax.random.bits(jax.random.key(0), (ceil_div(size, 4 * 4096), 4096), jnp.uint32)
+    programs: dict[str, Timer] = {
+        "sum": Program(lambda x: x.sum(1), array),
+        "rewrite": Program(jnp.invert, array),
+    }
+    seconds = medians(programs, repeats)
+    return array.nbytes / min(seconds["sum"], seconds["rewrite"] / 2)
+
+
 def speedups(
     seconds: float, baselines: dict[str, float], density: float | None = None
 ) -> dict[str, Any]:
@@ -116,12 +170,18 @@ def setting_for(
     return at_nats(config, search(density, low, high, lambda x: density_of(at_nats(config, x))))
 
 
-def search(density: float, sparse: float, dense: float, reach: Callable[[float], float]) -> float:
-    """The number between `sparse` and `dense` at which `reach` gives `density`, to within 1%."""
+def search(
+    density: float,
+    sparse: float,
+    dense: float,
+    reach: Callable[[float], float],
+    tolerance: float = 0.01,
+) -> float:
+    """The number between `sparse` and `dense` at which `reach` gives `density`."""
     for _ in range(14):
         middle = (sparse + dense) / 2
         reached = reach(middle)
-        if abs(reached / density - 1) < 0.01:
+        if abs(reached / density - 1) < tolerance:
             return middle
         sparse, dense = (middle, dense) if reached < density else (sparse, middle)
     progress.note(f"Density {density} is out of reach here; the nearest is {reached:.3f}.")

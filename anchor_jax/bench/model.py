@@ -5,47 +5,15 @@ import dataclasses
 from typing import Any
 
 import numpy as np
-from flax import nnx
 
-from anchor_jax.backends import Implementation
 from anchor_jax.bench import measure
 from anchor_jax.bench.measure import Program
 from anchor_jax.evaluation.fidelity import whole_prefill
 from anchor_jax.models import Llama
 from anchor_jax.models.calibration import config_of, warn_if_longer
-from anchor_jax.models.config import LlamaConfig
 from anchor_jax.op import dense
 from anchor_jax.selection.config import AnchorConfig, limit_of
 from anchor_jax.system import progress
-
-RANDOM_8B = "random-llama-3.1-8b"
-LLAMA_8B = {
-    "model_type": "llama",
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131072,
-    "rms_norm_eps": 1e-5,
-    "rope_theta": 500000.0,
-    "rope_scaling": {
-        "rope_type": "llama3",
-        "factor": 8.0,
-        "low_freq_factor": 1.0,
-        "high_freq_factor": 4.0,
-        "original_max_position_embeddings": 8192,
-    },
-}
-
-
-def random_model(
-    config: LlamaConfig, dtype: np.dtype, implementation: Implementation, mesh: Any = None
-) -> Llama:
-    model = Llama(config, implementation=implementation, mesh=mesh, dtype=dtype, rngs=nnx.Rngs(0))
-    model.layers.self_attn.query.weight[...] *= 3  # Spreads the scores, to tell keys apart.
-    return model
 
 
 def run(
@@ -82,7 +50,10 @@ def run(
             job = ("prefill", name, len(tokens), theirs)
             baselines["transformers"] = stack.enter_context(measure.torch_timer(torch_python, *job))
         seconds = measure.medians({"sparse": sparse, **baselines}, repeats)
-    density, mine = float(sparse.result()[1].mean()), seconds.pop("sparse")
+    densities, logits = sparse.result()[1:3]
+    if not np.isfinite(logits).all():
+        raise FloatingPointError("the prefill's logits are not finite, so it gets no figure")
+    density, mine = float(densities.mean()), seconds.pop("sparse")
     beside: dict[str, Any] = {}
     if torch_python is not None:
         beside["transformers_dtype"] = theirs

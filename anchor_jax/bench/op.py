@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,7 @@ from anchor_jax.testing import verify
 from anchor_jax.testing.synthetic import striped_inputs, with_sink
 
 _FLAT = -8.0  # For `with_sink`: scores so even that nothing is dropped.
+_HANG_SECONDS = 30.0  # At the first of `GPU_CASES`, where an H100 needs under a second.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Case:
 
 GPU_CASES = (
     Case(131072, 0.11),
+    Case(131072, 0.22),
     Case(131072, 0.05),
     Case(131072, 1),
     Case(32768, 0.25),
@@ -52,7 +54,7 @@ def run(
     implementation: Backend,
     repeats: int,
     torch_python: str | None = None,
-    attention_only: bool = False,
+    only: Literal["op", "attention"] | None = None,
     fit_inputs: bool = False,
     backward: bool = False,
 ) -> dict[str, Any]:
@@ -60,42 +62,48 @@ def run(
 
     The case's density is reached by the config's theta or budget. With `fit_inputs` the config
     stays as it is and the inputs change instead, and a budget is timed with a theta beside it.
+    `only` times nothing but the op and its baseline, or nothing but attention on given stripes.
     """
     shape = (1, case.tokens, case.heads, case.head_dim)
     arrays = striped_inputs(0, shape, case.kv_heads, dtype, config.step)
 
-    def stripes_for(config: AnchorConfig, arrays: tuple[jax.Array, ...]) -> Stripes:
-        return select_stripes(*arrays[:2], config=config, implementation=implementation)
+    hang_seconds = _hang_seconds(case) if implementation.has_kernels else None
+    program = functools.partial(Program, hang_seconds=hang_seconds)
 
-    def density_of(config: AnchorConfig, arrays: tuple[jax.Array, ...]) -> float:
-        return float(stripes_for(config, arrays).density.mean())
+    def stripes_for(config: AnchorConfig, query: jax.Array, key: jax.Array) -> Stripes:
+        return select_stripes(query, key, config=config, implementation=implementation)
 
     def fitted(config: AnchorConfig, density: float) -> AnchorConfig:
-        return measure.setting_for(density, config, lambda config: density_of(config, arrays))
+        return measure.setting_for(
+            density, config, lambda x: float(stripes_for(x, *arrays[:2]).density.mean())
+        )
+
+    def density_with_sink(nats: float) -> float:
+        return float(selection.on(*with_sink(*arrays, nats)[:2]).result().density.mean())
 
     def attention(config: AnchorConfig, given: Stripes | None) -> Program:
         op = functools.partial(anchor_attention, config=config, implementation=implementation)
-        return Program(lambda q, k, v, given: op(q, k, v, stripes=given), *arrays, given)
+        return program(lambda q, k, v, given: op(q, k, v, stripes=given), *arrays, given)
 
     beside: dict[str, Timer] = {}
     with progress.stage(f"Preparing {case.tokens:,} tokens"):
+        if case.density is not None and not fit_inputs:
+            config = fitted(config, case.density)
+        selection = program(functools.partial(stripes_for, config), *arrays[:2])
         if case.density is not None and fit_inputs:
             nats = _FLAT
             if case.density < 1:
-                nats = measure.search(
-                    case.density, 32, _FLAT, lambda x: density_of(config, with_sink(*arrays, x))
-                )
+                nats = measure.search(case.density, 32, _FLAT, density_with_sink)
             arrays = with_sink(*arrays, nats)
-        elif case.density is not None:
-            config = fitted(config, case.density)
-        (query, key, _), stripes = arrays, stripes_for(config, arrays)
-        main = attention(config, stripes if attention_only else None)
+            selection = selection.on(*arrays[:2])
+        (query, key, _), stripes = arrays, selection.result()
+        main = attention(config, stripes if only == "attention" else None)
         error = verify.verify_samples(arrays, main.result(), stripes, config)
-        if fit_inputs and case.density and config.budget and not (attention_only or backward):
+        if fit_inputs and case.density and config.budget and not (only or backward):
             by_theta = fitted(dataclasses.replace(config, theta=0.0, budget=None), case.density)
-            beside["theta"] = program = attention(by_theta, None)
-            theta_stripes = stripes_for(by_theta, arrays)
-            verify.verify_samples(arrays, program.result(), theta_stripes, by_theta)
+            beside["theta"] = theta_op = attention(by_theta, None)
+            theta_stripes = stripes_for(by_theta, query, key)
+            verify.verify_samples(arrays, theta_op.result(), theta_stripes, by_theta)
     density = float(stripes.density.mean())
     row = dataclasses.asdict(case) | {
         "inputs": "synthetic",
@@ -103,7 +111,7 @@ def run(
         "density": density,
         "sampled_error": error,
     }
-    if attention_only:
+    if only == "attention":
         return row | {"seconds": measure.medians({"attention": main}, repeats)["attention"]}
 
     if backward:
@@ -124,14 +132,13 @@ def run(
             baselines["torch"] = stack.enter_context(
                 measure.torch_timer(torch_python, "attention", *sizes, dtype.name)
             )
-        stages = {
-            "anchor": Program(
+        stages: dict[str, Timer] = {}
+        if only is None:
+            stages["anchor"] = program(
                 functools.partial(implementation.anchors, plan=plan_for(query, whole, config)),
                 Select(query, key, whole, jnp.zeros((1, case.heads))),
-            ),
-            "anchor and selection": Program(lambda *two: stripes_for(config, two), query, key),
-            "attention": attention(config, stripes),
-        }
+            )
+            stages |= {"anchor and selection": selection, "attention": attention(config, stripes)}
         seconds = measure.medians({"op": main, **beside, **baselines, **stages}, repeats)
     pairs = density * case.heads * case.tokens * (case.tokens + 1) / 2
     dense_seconds = {name: seconds[name] for name in baselines}
@@ -142,12 +149,20 @@ def run(
             "seconds": seconds["theta"],
             "speedup": min(dense_seconds.values()) / seconds["theta"],
         }
+    if stages:
+        row["stage_seconds"] = {name: seconds[name] for name in stages}
     return row | {
         **measure.speedups(seconds["op"], dense_seconds, density),
         "tflops": 4 * case.head_dim * pairs / seconds["op"] / 1e12,
-        "stage_seconds": {name: seconds[name] for name in stages},
         **main.memory(),
     }
+
+
+def _hang_seconds(case: Case) -> float:
+    def work(x: Case) -> int:
+        return x.tokens**2 * x.heads * x.head_dim
+
+    return _HANG_SECONDS * max(1, work(case) / work(GPU_CASES[0]))
 
 
 def _with_gradients(

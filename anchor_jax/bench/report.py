@@ -16,7 +16,9 @@ def table(rows: list[dict[str, Any]]) -> list[list[str]]:
 def decoding_table(rows: list[dict[str, Any]]) -> list[list[str]]:
     times = [{"anchor-jax": row["seconds"], **row["baseline_seconds"]} for row in rows]
     head = ["context (synthetic)", *(f"{row['tokens']:,}" for row in rows)]
-    return [head, *([x, *(f"{t[x] * 1e3:,.1f} ms a token" for t in times)] for x in times[0])]
+    lines = [[x, *(f"{t[x] * 1e3:,.1f} ms a token" for t in times)] for x in times[0]]
+    reading = (f"{row['read_seconds'] * 1e3:,.1f} ms a token" for row in rows)
+    return [head, *lines, ["reading the weights and the cache", *reading]]
 
 
 def plot(rows: list[dict[str, Any]], title: str, path: Path) -> None:

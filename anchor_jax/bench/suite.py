@@ -1,84 +1,164 @@
-"""All that one short turn on a GPU should measure: selftest, a sweep of the kernels, the table."""
+"""All that a turn on a GPU should measure, most valuable first, since the turn may be short."""
 
-import dataclasses
-import json
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from anchor_jax import backends
-from anchor_jax.backends.records import Records
-from anchor_jax.bench import model, op
-from anchor_jax.system import processes, progress
+from anchor_jax.backends import trial
+from anchor_jax.bench import op, steps, summary, sweep
+from anchor_jax.bench.op import Case
+from anchor_jax.bench.random_weights import RANDOM_8B
+from anchor_jax.bench.steps import Log, Result, Step
+from anchor_jax.bench.summary import Summary
+from anchor_jax.selection.config import AnchorConfig
+from anchor_jax.system import files, progress
+
+SECONDS = 560  # With Python's start, under ten minutes.
+_LEAST_SECONDS = 20  # No step ends sooner.
+_HEADLINE = op.GPU_CASES[0]
+_SHORT = Case(8192, 0.35)
+# Speedups over cuDNN. The first three come before the whole model.
+_TARGETS = {
+    _HEADLINE: "7x",
+    Case(131072, 0.22): "3.8x",
+    _SHORT: "1.5x",
+    Case(131072, 0.05): "11x",
+    Case(32768, 0.25): "2.8x",
+    Case(131072, 1): "0.85x",
+    Case(8192, 1): "0.85x",
+}
 
 
-class Steps:
-    """Every step is a process with a timeout, and is saved to `folder` as soon as it ends."""
-
-    def __init__(self, folder: Path | None, seconds: float) -> None:
-        self.folder, self.seconds, self.clock = folder, seconds, progress.Stopwatch()
-        self.done: list[dict[str, Any]] = []
-        if folder is not None:
-            folder.mkdir(parents=True, exist_ok=True)
-
-    def run(self, name: str, most_seconds: float, *arguments: str) -> dict[str, Any]:
-        left = min(most_seconds, self.seconds - self.clock.seconds)
-        result: dict[str, Any] = {"error": "no time was left"}
-        if left > 5:
-            with progress.stage(name):
-                result = processes.run_json(["anchor_jax", *arguments, "--json"], left)
-        self.done.append({"step": name, **result})
-        if self.folder is not None:
-            # One write, so that another run's lines fall between ours and not within them.
-            with (self.folder / "results.jsonl").open("ab") as log:
-                log.write(f"{json.dumps(self.done[-1])}\n".encode())
-        return result
-
-
-def run(folder: Path, backend: str, seconds: float) -> list[dict[str, Any]]:
-    steps = Steps(folder, seconds)
-    # The sweep goes on even if this fails: each candidate checks its own output.
-    steps.run("selftest", 200, "selftest", "--timeout=190")
-    bench = ["bench", f"--implementation={backend}"]
-    if won := sweep(steps, backend, op.GPU_CASES[0], np.dtype("bfloat16")):
-        bench.append(_tiling_flag(won))
-
-    is_cpu = backends.Target.here().platform == "cpu"
-    for case in op.CPU_CASES if is_cpu else op.GPU_CASES:
-        steps.run(f"{case.tokens} tokens at density {case.density}", 200, *bench, *_flags(case))
-    if not is_cpu:
-        steps.run("forward and backward", 200, *bench, *_flags(op.GPU_CASES[0]), "--backward")
-        whole = [f"--model={model.RANDOM_8B}", "--tokens=131072", "--density=0.11", "--repeats=3"]
-        steps.run("the whole 8B model", seconds, *bench, *whole)
-    return steps.done
+def run(folder: Path, implementation: str | None, dtype: np.dtype, seconds: float) -> Summary:
+    """Goes on from what `folder` holds. After each step, both of its files are up to date."""
+    clock = progress.Stopwatch()
+    candidates, notes = _candidates(implementation, dtype)
+    setup = summary.setup()
+    folder.mkdir(parents=True, exist_ok=True)
+    log = Log(folder / "results.jsonl", setup)
+    # What failed in an earlier run gets another try, but last, or it might use up every run.
+    to_retry = {name for name, result in log.results.items() if "error" in result}
+    while True:
+        planned = plan(candidates, dtype, log.results)
+        so_far = Summary(setup, dtype.name, planned, log.results, notes)
+        files.write_atomically(folder / "results.md", so_far.markdown().encode())
+        waiting = [*so_far.not_run, *(step for step in planned if step.name in to_retry)]
+        left = seconds - clock.seconds
+        if not waiting or left < _LEAST_SECONDS:
+            return so_far
+        step, own_clock = waiting[0], progress.Stopwatch()
+        with progress.stage(step.name):
+            result = step.run(min(step.most_seconds, left))
+        if "error" in result and clock.seconds >= seconds:
+            return so_far  # The run's time was up, which says nothing of the step.
+        log.add(step, result, own_clock.seconds)
+        to_retry.discard(step.name)
+        progress.note(f"  {summary.outcome(result)}")
 
 
-def sweep(
-    steps: Steps, backend: str, case: op.Case, dtype: np.dtype, step: int = 4
-) -> tuple[int, ...] | None:
-    """Times each tiling. The fastest that gave the right answer is what the op uses from now on."""
-    timed, target = [], backends.Target.here()
-    shape = backends.Shape(dtype, case.head_dim, step, case.tokens)
-    for tiling in backends.named(backend).candidates(shape, target):
-        result = steps.run(
-            f"sweep {tiling}",
-            90,
-            *("bench", f"--implementation={backend}", f"--dtype={dtype.name}", f"--step={step}"),
-            *(*_flags(case), _tiling_flag(tiling), "--attention-only"),
-        )
-        if "error" not in result:
-            timed.append((result["results"][0]["seconds"], tiling))
-    if not timed:
-        return None
-    Records(target.gpu, backends.canonical(backend)).record_tiling(shape, min(timed)[1])
-    return min(timed)[1]
+def plan(candidates: Sequence[str], dtype: np.dtype, results: Mapping[str, Result]) -> list[Step]:
+    """The steps in order, if those that have no result yet succeed.
+
+    A backend is left for the next if its headline fails, which checks itself, or if the op's first
+    check would refuse it. If all are left, the first that had a right headline serves after all.
+    """
+    if backends.Target.here().platform == "cpu":
+        return [_op(candidates[0], case) for case in op.CPU_CASES]
+    tried: list[Step] = []
+    timed: list[str] = []
+    for backend in candidates:
+        headline = _op(backend, _HEADLINE)
+        tried.append(headline)
+        if "error" in results.get(headline.name, {}):
+            continue
+        timed.append(backend)
+        check = _check("First check", backend, only=(dtype.name, _HEADLINE.head_dim))
+        tried.append(check)
+        if "failed" not in results.get(check.name, {}):
+            return [*tried, *_after_headline(backend, dtype)]
+    if timed:
+        return [*tried, *_after_headline(timed[0], dtype)]
+    return [*tried, *(_check("Self-test", backend) for backend in candidates)]
 
 
-def _flags(case: op.Case) -> list[str]:
-    given = {name: x for name, x in dataclasses.asdict(case).items() if x is not None}
-    return [*(f"--{name.replace('_', '-')}={x}" for name, x in given.items()), "--fit-inputs"]
+def _after_headline(backend: str, dtype: np.dtype) -> list[Step]:
+    ops = [_op(backend, case) for case in _TARGETS]
+    length = f"--tokens={_HEADLINE.tokens}"
+    decoding = Step(
+        f"A decoded token, 8B model, {_HEADLINE.tokens:,} tokens",
+        backend,
+        _with_8b(backend, "--decode", length),
+        most_seconds=180,
+        target="1.3x or less",
+    )
+    prefill = Step(
+        f"A prefill, 8B model, {_HEADLINE.tokens:,} tokens",
+        backend,
+        _with_8b(backend, length, f"--density={_HEADLINE.density}", "--fit-inputs", "--repeats=1"),
+        most_seconds=420,
+        target="2.4x",
+    )
+    stages = [
+        Step(f"Stages, {_describe(x)}", backend, steps.bench(backend, *steps.flags_of(x)), 240)
+        for x in (_HEADLINE, _SHORT)
+    ]
+    tilings = sweep.plan(backend, _HEADLINE, dtype, AnchorConfig().step).values()
+    return [
+        *ops[1:3],
+        decoding,
+        prefill,
+        *stages,
+        *ops[3:],
+        *tilings,
+        _check("Self-test", backend),
+        *(_gradients(backend) if backends.named(backend).has_gradient_kernels else ()),
+    ]
 
 
-def _tiling_flag(tiling: tuple[int, ...]) -> str:
-    return f"--kernel-options={json.dumps({'tiling': tiling})}"
+def _gradients(backend: str) -> list[Step]:
+    both = steps.bench(backend, *steps.flags_of(_HEADLINE), "--backward")
+    return [
+        _check("Self-test, backward", backend, backward=True),
+        Step(f"Forward and backward, {_describe(_HEADLINE)}", backend, both, 240, target="4x"),
+    ]
+
+
+def _op(backend: str, case: Case) -> Step:
+    timing = steps.bench(backend, *steps.flags_of(case), "--only=op")
+    return Step(f"The op, {_describe(case)}", backend, timing, 170, _TARGETS.get(case, ""))
+
+
+def _with_8b(backend: str, *flags: str) -> Callable[[float], Result]:
+    # Memory that is taken piece by piece may be left with no room for a cache of 16 GiB.
+    return steps.bench(
+        backend, f"--model={RANDOM_8B}", *flags, XLA_PYTHON_CLIENT_PREALLOCATE="true"
+    )
+
+
+def _check(title: str, backend: str, **job: Any) -> Step:
+    checking = functools.partial(trial.run, backend, backends.Target.here().gpu, **job)
+    return Step(title, backend, checking, most_seconds=240 if "only" in job else 420)
+
+
+def _describe(case: Case) -> str:
+    return f"{case.tokens:,} tokens, density {case.density}"
+
+
+def _candidates(implementation: str | None, dtype: np.dtype) -> tuple[list[str], list[str]]:
+    """The backends to try, best first, whatever their verdicts; and why others do not fit."""
+    target = backends.Target.here()
+    if implementation is not None:
+        backends.check(implementation, dtype, _HEADLINE.head_dim, target)
+        return [backends.canonical(implementation)], []
+    objections = {
+        name: backend.objection(dtype, _HEADLINE.head_dim, target)
+        for name, backend in backends.BACKENDS.items()
+    }
+    fitting = [name for name, objection in objections.items() if objection is None]
+    with_kernels = [name for name in fitting if backends.named(name).has_kernels]
+    notes = [f"`{name}` {x}." for name, x in objections.items() if x and target.platform != "cpu"]
+    return with_kernels or fitting, notes

@@ -7,23 +7,22 @@ reference, or of random-llama-3.1-8b.
 
 import argparse
 import dataclasses
-import math
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from anchor_jax import backends
-from anchor_jax.bench import decoding, op, questions, report, suite
+from anchor_jax.bench import decoding, op, questions, random_weights, report, suite, sweep
 from anchor_jax.bench import model as model_bench
 from anchor_jax.cli import options
 from anchor_jax.evaluation import texts
+from anchor_jax.models import Llama
 from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.decoder.llama import checked_dtype
 from anchor_jax.models.runtime import prompts
 from anchor_jax.selection.config import AnchorConfig, with_defaults
-from anchor_jax.system import cluster, hardware, plotting, processes
+from anchor_jax.system import cluster, hardware, plotting, processes, progress
 
 _SHAPE = ("tokens", "heads", "kv_heads", "head_dim")
 
@@ -37,6 +36,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=options.positive(float),
         help="set theta, or the budget if --budget is given, to reach this density",
     )
+    parser.add_argument(
+        "--fit-inputs",
+        action="store_true",
+        help="reach --density by changing the synthetic inputs or weights, and not the config",
+    )
     parser.add_argument("--repeats", type=count, default=5, metavar="N", help="(%(default)s)")
     parser.add_argument(
         "--torch-python", metavar="PYTHON", help="also time its PyTorch or transformers, on a CPU"
@@ -46,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--suite",
         type=Path,
         metavar="DIR",
-        help="run selftest, the kernel sweep and the table within 10 minutes, saving to DIR",
+        help="measure each target for up to 10 minutes, into DIR; another run goes on from there",
     )
     parser.add_argument(
         "--sweep",
@@ -66,8 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     # How the suite steers its steps.
     parser.add_argument("--kernel-options", type=options.json_object, help=argparse.SUPPRESS)
-    parser.add_argument("--attention-only", action="store_true", help=argparse.SUPPRESS)
-    parser.add_argument("--fit-inputs", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--only", choices=("op", "attention"), help=argparse.SUPPRESS)
     options.add_json(parser)
     options.add_model(parser, default=None)
 
@@ -75,7 +78,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.density is not None and args.density > 1:
         raise ValueError(f"--density must be at most 1, got {args.density}")
-    if args.density is not None and args.theta is not None:
+    if args.density is not None and args.theta is not None and not args.fit_inputs:
         raise ValueError("give --density or --theta, not both: --density sets theta")
     if args.mesh and (
         args.decode or args.sweep or args.suite or not (args.model or args.questions)
@@ -97,25 +100,20 @@ def run(args: argparse.Namespace) -> int:
     if args.plot:
         plotting.check_can_save(args.plot)
     if args.suite:
-        processes.share_gpu()
-        backend, rows, failures = _suite(args)
-    else:
-        (backend, rows), failures = _whole_model(args) if args.model else _op(args), []
+        return _suite(args)
 
+    backend, rows = _whole_model(args) if args.model else _op(args)
     dtype = checked_dtype(args.dtype).name
     title = f"{backend} backend, {dtype}, {hardware.describe()}"
     if args.json:
         about = {"hardware": hardware.describe(), "backend": backend, "dtype": dtype}
-        options.print_json(about | {"results": rows} | ({"failed": failures} if args.suite else {}))
+        options.print_json(about | {"results": rows})
     else:
         print(title)
-        if rows:
-            options.print_table(report.table(rows))
-        for failure in failures:
-            print(f"FAILED: {failure}")
-    if args.plot and rows:
+        options.print_table(report.table(rows))
+    if args.plot:
         report.plot(rows, title, args.plot)
-    return int(bool(failures))
+    return 0
 
 
 def _op(args: argparse.Namespace) -> tuple[str, list[dict[str, Any]]]:
@@ -126,11 +124,11 @@ def _op(args: argparse.Namespace) -> tuple[str, list[dict[str, Any]]]:
     cases, dtype = _cases(args), checked_dtype(args.dtype)
     backend = options.backend(args, cases[0].head_dim)
     fit_inputs = args.fit_inputs or not (args.density or args.theta is not None or args.budget)
-    config = options.config(args) if fit_inputs else _setting(args)
+    config = _setting(args)
     return backend, [
         op.run(
             *(case, config, dtype, _configured(args, backend, case.head_dim, case.tokens)),
-            *(args.repeats, args.torch_python, args.attention_only, fit_inputs, args.backward),
+            *(args.repeats, args.torch_python, args.only, fit_inputs, args.backward),
         )
         for case in cases
     ]
@@ -149,13 +147,15 @@ def _cases(args: argparse.Namespace) -> tuple[op.Case, ...]:
 
 def _decode(args: argparse.Namespace) -> int:
     _refuse(args, "--decode", *_SHAPE[1:], "density", "theta", "budget", "suite", "sweep", "plot")
-    _refuse(args, "--decode", "probes")
+    _refuse(args, "--decode", "probes", "fit_inputs")
     _check_transformers(args)
     args.model = args.model or options.DEFAULT_MODEL
-    model = options.load_model(args)
+    contexts = [args.tokens] if args.tokens else decoding.CONTEXTS
+    is_random = args.model == random_weights.RANDOM_8B
+    model = _random_model(args, max(contexts)) if is_random else options.load_model(args)
     rows = [
         decoding.run(model, args.model, context, args.repeats, args.torch_python)
-        for context in ([args.tokens] if args.tokens else decoding.CONTEXTS)
+        for context in contexts
     ]
     about = {"model": args.model, "dtype": model.dtype.name, "hardware": hardware.describe()}
     if args.json:
@@ -168,7 +168,7 @@ def _decode(args: argparse.Namespace) -> int:
 
 def _questions(args: argparse.Namespace) -> int:
     _refuse(args, "--questions", *_SHAPE[1:], "density", "suite", "sweep", "plot")
-    _refuse(args, "--questions", "decode", "backward", "torch_python")
+    _refuse(args, "--questions", "decode", "backward", "torch_python", "fit_inputs")
     args.model = args.model or options.DEFAULT_MODEL
     config, tokenizer = options.inspect_model(args)
     tokens = texts.first_tokens(
@@ -201,15 +201,15 @@ def _sweep(args: argparse.Namespace) -> int:
     backend = options.backend(args, case.head_dim)
     if not backends.named(backend).has_kernels:
         raise ValueError(f"--sweep tunes the GPU kernels, and here the backend is {backend}")
-    steps = suite.Steps(None, math.inf)
-    won = suite.sweep(steps, backend, case, dtype, step)
+    results, won = sweep.run(backend, case, dtype, step)
     if args.json:
         about = {"hardware": hardware.describe(), "backend": backend, "dtype": dtype.name}
-        options.print_json(about | {"steps": steps.done, "tiling": won})
+        steps = [{"step": f"sweep {tiling}", **result} for tiling, result in results.items()]
+        options.print_json(about | {"steps": steps, "tiling": won})
     else:
-        for done in steps.done:
-            result = done.get("error") or f"{done['results'][0]['seconds'] * 1e3:.2f} ms"
-            print(f"{done['step']}: {result}")
+        for tiling, result in results.items():
+            outcome = result.get("error") or f"{result['results'][0]['seconds'] * 1e3:.2f} ms"
+            print(f"sweep {tiling}: {outcome}")
         print(f"The op will use {won}." if won else "FAILED: no tiling gave a result.")
     return int(won is None)
 
@@ -217,58 +217,61 @@ def _sweep(args: argparse.Namespace) -> int:
 def _whole_model(args: argparse.Namespace) -> tuple[str, list[dict[str, Any]]]:
     _refuse(args, "--model", *_SHAPE[1:])
     _check_transformers(args)
-    if args.model == model_bench.RANDOM_8B:
-        _refuse(args, f"--model {args.model}", "bits", "torch_python")
-        config = LlamaConfig.from_dict(model_bench.LLAMA_8B, args.config_overrides)
-        count, inputs = args.tokens or texts.DEFAULT_TOKENS, "synthetic weights and tokens"
-        prompts.check_fits(config, count)
-        tokens = np.random.default_rng(0).integers(config.vocab_size, size=count, dtype=np.int32)
-        backend = _configured(args, options.backend(args, config.head_dim), config.head_dim, count)
-        model = model_bench.random_model(
-            config, checked_dtype(args.dtype), backend, options.mesh(args)
+    is_random = args.model == random_weights.RANDOM_8B
+    if args.fit_inputs and not (is_random and args.density):
+        raise ValueError(
+            f"with --model, --fit-inputs needs --density and {random_weights.RANDOM_8B}"
         )
+    if is_random:
+        count, inputs = args.tokens or texts.DEFAULT_TOKENS, "synthetic weights and tokens"
+        model = _random_model(args, count)
+        tokens = random_weights.tokens(model.config, count)
     else:
         config, tokenizer = options.inspect_model(args)
         tokens = texts.first_tokens(texts.read(None), tokenizer, config, args.tokens)
         model, inputs = options.load_model(args), "real weights and text"
     model = model.with_attention(options.setting(args) if args.calibration else _setting(args))
-    row = model_bench.run(model, args.model, tokens, args.density, args.repeats, args.torch_python)
+    if args.fit_inputs:
+        model = random_weights.with_density(model, tokens, args.density)
+    density = None if args.fit_inputs else args.density
+    row = model_bench.run(model, args.model, tokens, density, args.repeats, args.torch_python)
     row |= options.setting_fields(args) if args.calibration else {}
-    return options.backend(args, config.head_dim), [{"model": args.model, "inputs": inputs, **row}]
+    backend = options.backend(args, model.config.head_dim)
+    return backend, [{"model": args.model, "inputs": inputs, **row}]
 
 
-def _suite(args: argparse.Namespace) -> tuple[str, list[dict[str, Any]], list[str]]:
-    _refuse(
-        args,
-        "--suite",
-        *_SHAPE,
-        "density",
-        "model",
-        "dtype",
-        "theta",
-        "budget",
-        "torch_python",
-        "bits",
-    )
+def _random_model(args: argparse.Namespace, tokens: int) -> Llama:
+    _refuse(args, f"--model {args.model}", "bits", "torch_python")
+    config = LlamaConfig.from_dict(random_weights.LLAMA_8B, args.config_overrides)
+    prompts.check_fits(config, tokens)
+    dtype, mesh = checked_dtype(args.dtype), options.mesh(args)
+    with progress.stage("Drawing the weights"):
+        return random_weights.model(config, dtype, args.implementation, mesh)
+
+
+def _suite(args: argparse.Namespace) -> int:
+    _refuse(args, "--suite", *_SHAPE, "density", "model", "dtype", "theta", "budget", "bits")
+    _refuse(args, "--suite", "torch_python", "fit_inputs")
     if options.config(args) != with_defaults(AnchorConfig()) or args.repeats != 5:
         raise ValueError("--rule, --step, --probes and --repeats do not go with --suite")
-    # The best that fits, whatever its verdict: the suite starts by checking it again.
-    unchecked = dataclasses.replace(backends.Target.here(), gpu=None)
-    backend = backends.choose(args.implementation, checked_dtype(None), 128, unchecked)
-    steps = suite.run(args.suite, backend, seconds=580)
-    failures = [
-        f"{step['step']}: {step.get('error', 'see results.jsonl')}"
-        for step in steps
-        if "error" in step or step.get("passed") is False
-    ]
-    rows = [row for step in steps for row in step.get("results", ()) if "speedup" in row]
-    return backend, rows, failures
+    processes.share_gpu()
+    found = suite.run(args.suite, args.implementation, checked_dtype(None), suite.SECONDS)
+    if args.json:
+        about = {"hardware": hardware.describe(), "backend": found.backend, "dtype": found.dtype}
+        left = {"failed": found.failures, "not_run": [step.name for step in found.not_run]}
+        options.print_json(about | {"results": found.rows} | left)
+    else:
+        print(found.markdown(), end="")
+    if args.plot and (speedups := [row for row in found.rows if "speedup" in row]):
+        title = f"{found.backend} backend, {found.dtype}, {hardware.describe()}"
+        report.plot(speedups, title, args.plot)
+    return int(bool(found.failures))
 
 
 def _setting(args: argparse.Namespace) -> AnchorConfig:
-    """`--density` searches over theta unless it is told to use the budget."""
+    """`--density` searches over theta unless it is told to use the budget, or the inputs."""
     config = options.config(args)
-    if args.density and not args.budget:
+    if args.density and not (args.budget or args.fit_inputs):
         return dataclasses.replace(config, theta=10, budget=None)
     return config
 

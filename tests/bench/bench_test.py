@@ -1,6 +1,7 @@
 """That the benchmark measures and reports the right things. No test here judges a speed."""
 
 import json
+import time
 from unittest import mock
 
 import jax
@@ -10,14 +11,23 @@ from absl.testing import absltest
 
 from anchor_jax import AnchorConfig, backends
 from anchor_jax.backends.records import Records
-from anchor_jax.bench import balance, lone_keys, measure, op, report, suite
+from anchor_jax.bench import balance, decoding, lone_keys, measure, op, report
 from anchor_jax.models import Llama
 from anchor_jax.selection.config import with_defaults
-from anchor_jax.system import processes
+from anchor_jax.system import processes, progress
 from anchor_jax.testing.verify import MismatchError
 from tests import support
 
 SMALL = ("--tokens=2048", "--heads=2", "--kv-heads=1", "--head-dim=64", "--repeats=1")
+TINY_8B = {"num_hidden_layers": 2, "hidden_size": 256, "intermediate_size": 64, "vocab_size": 512}
+TINY_8B |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+RANDOM = ("--model=random-llama-3.1-8b", "--config-overrides", json.dumps(TINY_8B), "--repeats=1")
+
+
+def hang():
+    program = measure.Program(jnp.negative, 1.0, hang_seconds=0.2)
+    program._compiled = lambda _: time.sleep(60)
+    program.result()
 
 
 class BenchTest(absltest.TestCase):
@@ -118,6 +128,52 @@ class BenchTest(absltest.TestCase):
         self.assertEqual(cells["setting"], "budget 0.015")
         self.assertIn("with a theta", cells)
 
+    def test_only_the_op_and_its_baseline(self):
+        flags = (*SMALL, "--density=0.6", "--fit-inputs", "--only=op")
+        (row,) = support.command_json("bench", *flags)["results"]
+        self.assertAlmostEqual(row["density"], 0.6, delta=0.006)
+        self.assertIn("speedup", row)
+        self.assertNoCommonElements(row, ["stage_seconds", "with_theta"])
+
+    def test_random_weights_give_the_default_config_a_density(self):
+        flags = (*RANDOM, "--tokens=2048", "--density=0.6", "--fit-inputs")
+        (row,) = support.command_json("bench", *flags)["results"]
+        self.assertEqual(AnchorConfig(**row["config"]), with_defaults(AnchorConfig()))
+        self.assertEqual(row["inputs"], "synthetic weights and tokens")
+        self.assertAlmostEqual(row["density"], 0.6, delta=0.018)
+
+    def test_decoding_beside_the_time_to_read(self):
+        (row,) = support.command_json("bench", "--decode", *RANDOM, "--tokens=64")["results"]
+        a_layer = 256 * (2 * 256 + 2 * 128 + 3 * 64 + 2) + 2 * 64 * 128
+        entries = 2 * a_layer + 512 * 256 + 256  # The embeddings are only looked up.
+        self.assertEqual(row["read_bytes"], entries * (4 if jax.default_backend() == "cpu" else 2))
+        self.assertAlmostEqual(row["read_seconds"] * row["bytes_per_second"], row["read_bytes"])
+
+    def test_a_token_reads_neither_other_experts_nor_keys_outside_a_window(self):
+        def extra(name, **changes):
+            one, other = (
+                Llama.from_pretrained(support.DATA / name, "float32", config_overrides=x)
+                for x in (None, changes)
+            )
+            return (decoding.bytes_to_read(other, 200) - decoding.bytes_to_read(one, 200)) // 4
+
+        self.assertEqual(extra("qwen3_moe", num_experts_per_tok=3), 2 * 3 * 8 * 32)
+        self.assertGreater(extra("mistral_window", sliding_window=200), 0)
+
+    def test_a_kernel_that_hangs_ends_its_process(self):
+        with self.assertRaisesRegex(AssertionError, "a kernel hung for 0.2 s"):
+            support.finish(support.start(hang))
+
+    def test_a_gpu_times_a_short_program_in_a_burst(self):
+        program, runs = measure.Program(jnp.negative, 1.0), []
+        program._compiled = runs.append
+        with (
+            mock.patch.object(jax, "default_backend", lambda: "gpu"),
+            mock.patch.object(progress.Stopwatch, "seconds", property(lambda _: 1 / 64)),
+        ):
+            self.assertEqual(program(), 1 / 64 / 7)
+        self.assertLen(runs, 1 + 7)
+
     def test_inputs_with_nothing_to_drop(self):
         flags = (*SMALL, "--density=1", "--fit-inputs")
         (row,) = support.command_json("bench", *flags)["results"]
@@ -142,16 +198,6 @@ class SweepTest(absltest.TestCase):
 
     def tiling(self, *shape):
         return backends.resolve("mosaic", backends.Shape(*shape), self.target).options.tiling
-
-    def test_the_suite_survives_a_hang_and_uses_the_fastest(self):
-        folder = support.scratch(self)
-        steps = suite.run(folder, "mosaic", seconds=600)
-        saved = (folder / "results.jsonl").read_text().splitlines()
-        self.assertEqual([json.loads(line) for line in saved], steps)
-        self.assertLen(steps, 1 + 3 + len(op.GPU_CASES) + 2)
-        self.assertIn("random-llama-3.1-8b", self.calls[-1])
-        self.assertIn("[128, 64, 6]", self.calls[-1])
-        self.assertEqual(self.tiling("bfloat16", 128, 4, 8192), (128, 64, 6))
 
     def test_the_winner_is_kept_by_shape(self):
         flags = ("bench", "--sweep", "--implementation=mosaic", "--dtype=float16", "--tokens=8192")

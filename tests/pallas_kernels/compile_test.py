@@ -12,7 +12,7 @@ from absl.testing import absltest, parameterized
 
 from anchor_jax import AnchorConfig, anchor_attention, backends
 from anchor_jax.bench.measure import memory_of
-from anchor_jax.bench.model import LLAMA_8B
+from anchor_jax.bench.random_weights import LLAMA_8B
 from anchor_jax.models import KVCache, Llama, parallel
 from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.decoder.forward import forward
