@@ -29,6 +29,9 @@ class SuiteTest(parameterized.TestCase):
         self.calls, self.tables, self.faults = [], [], {}
         self.now, self.seconds_a_step = 0, 1
         self.enter_context(mock.patch.object(processes, "run_json", self.child))
+        cuda = self.enter_context(mock.patch.object(summary, "lib")).cuda_versions
+        cuda.cuda_driver_get_version.return_value = 13000
+        cuda.cudnn_get_version.return_value = 91900
         self.enter_context(
             mock.patch.object(
                 bench, "checked_dtype", lambda _: jax.dtypes.canonicalize_dtype("bfloat16")
@@ -76,6 +79,7 @@ class SuiteTest(parameterized.TestCase):
             "| 7.50x | 7x |",
             "| 13.20 ms | 11.00 ms at 2,900 GB/s | 1.20x | 1.3x or less |",
             f"jax {jax.__version__}",
+            "- CUDA driver: 13000\n- ptxas: 13.0.88\n- cuDNN: 91900",
             "random weights",
         ):
             self.assertIn(line, table)
