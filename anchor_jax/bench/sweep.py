@@ -19,7 +19,7 @@ def plan(backend: str, case: Case, dtype: np.dtype, step: int) -> dict[Tiling, S
     flags = (*steps.flags_of(case), f"--dtype={dtype.name}", f"--step={step}", "--only=attention")
     return {
         tiling: Step(
-            f"Attention alone, {case.tokens:,} tokens, tiling {tiling}",
+            f"Attention alone, {case.tokens:,} tokens, {tiling}",
             backend,
             steps.bench(backend, *flags, f"--kernel-options={json.dumps({'tiling': tiling})}"),
             most_seconds=150,
