@@ -45,7 +45,7 @@ kernels emulate: export JAX_PLATFORMS := cpu
 kernels: export ANCHOR_JAX_NEEDS_COMPILER := 1
 kernels: $(VENV)/.has-compilers
 	@PYTHONPATH=$(NEWEST) $(PYTEST) $(ARGS) \
-		$(addprefix tests/pallas_kernels/,compile_test.py decode_test.py executed_test.py) tests/executor
+		$(patsubst %,tests/pallas_kernels/%_test.py,compile decode executed experts) tests/executor
 	PYTHONPATH=$(OLDEST) $(BIN)/pytest -q -n $(JOBS) $(ON_OLDEST)
 
 # Prefills and decodes real text through SmolLM2-135M with the compiled Hopper kernels executed.

@@ -39,6 +39,35 @@ class Block(NamedTuple):
         return jnp.minimum(jnp.maximum(positions, self.offset), self.stop - 1) - self.offset
 
 
+class Group(NamedTuple):
+    """Where a group lies, on absolute positions. A *table* of them is int32 [B, groups, 6]."""
+
+    offset: jax.Array  # Position of the query array's first row.
+    start: jax.Array
+    stop: jax.Array  # One past its last real row.
+    say_stop: jax.Array  # One past its last row that has a say.
+    low: jax.Array  # Its candidates are `[low, high)`.
+    high: jax.Array
+
+    @classmethod
+    def load(cls, table: Ref, batch: jax.Array, number: jax.Array) -> "Group":
+        return cls(*(table[batch, number, field] for field in range(len(cls._fields))))
+
+    @property
+    def sink(self) -> jax.Array:
+        """The first key that any of its rows sees."""
+        return self.low - BLOCK
+
+
+class Lists(NamedTuple):
+    """All that each group of each head sees, in order. Entries outside a list hold anything."""
+
+    ids: Ref  # int32 [lists, capacity]
+    dropped: Ref  # int32 [lists]: how many keys before its window are not in it.
+    ranks: Ref  # int32 [lists]: those with the lowest should start first.
+    biases: Ref  # See `Operands`. None under a theta.
+
+
 class Operands(NamedTuple):
     """Of one launch of an attention kernel, as arrays or as refs. Lists run over (B, N, groups)."""
 

@@ -59,7 +59,8 @@ def resolve(
     is_checked = backward and implementation is None and BACKENDS[name].has_gradient_kernels
     if is_checked and not _may_run(name, shape.dtype, shape.head_dim, target, backward):
         return BACKENDS["xla"]
-    return named(name).configured(target, tiling=_swept_tiling(name, shape, target))
+    default = next(iter(named(name).candidates(shape, target)), None)
+    return named(name).configured(target, tiling=_swept_tiling(name, shape, target) or default)
 
 
 def _swept_tiling(name: str, shape: Shape, target: Target) -> tuple[int, ...] | None:

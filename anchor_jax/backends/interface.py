@@ -63,7 +63,7 @@ class Backend(abc.ABC):
         return None
 
     def candidates(self, shape: Shape, target: Target) -> Sequence[tuple[int, ...]]:
-        """The tilings that the sweep should time."""
+        """The tilings that the sweep should time. The first is the default for this shape."""
         return ()
 
     def configured(self, target: Target, **options: Any) -> "Backend":

@@ -46,7 +46,7 @@ class Pallas(Backend):
         return None
 
     def candidates(self, shape: Shape, target: Target) -> Sequence[tuple[int, ...]]:
-        return self.configured(target).options.tilings(shape.head_dim, shape.step)
+        return self.configured(target).options.tilings(shape.head_dim, shape.step, shape.keys)
 
     def configured(self, target: Target | None = None, **options: Any) -> Driver:
         kernels = importlib.import_module(f"anchor_jax.pallas_kernels.{self.package}")

@@ -50,10 +50,11 @@ class Records:
         self._write(_passed(dtype, head_dim))
 
     def tiling(self, shape: Shape) -> tuple[int, ...] | None:
-        """The winner for this dtype, head size and step, at the nearest length that was swept."""
+        """The winner for this dtype, head size and step, at the nearest swept length within 2x."""
         found = [self._read(path.stem) for path in self.folder.glob(f"{_winner(shape)}-*.json")]
         by_distance = [(abs(math.log(x["keys"] / shape.keys)), x["tiling"]) for x in found if x]
-        return tuple(min(by_distance)[1]) if by_distance else None
+        distance, tiling = min(by_distance, default=(math.inf, ()))
+        return tuple(tiling) if distance <= math.log(2) else None
 
     def record_tiling(self, shape: Shape, tiling: tuple[int, ...]) -> None:
         self._write(f"{_winner(shape)}-{shape.keys}", keys=shape.keys, tiling=tiling)

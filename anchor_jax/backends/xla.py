@@ -24,7 +24,7 @@ from anchor_jax.core.online_softmax import Softmax, query_scores
 from anchor_jax.pallas_kernels.blocks import BLOCK, WORD
 from anchor_jax.selection import estimate
 from anchor_jax.selection.estimate import Blocks, Moments
-from anchor_jax.selection.select import select
+from anchor_jax.selection.select import tests_for
 
 _ROUND = 16  # Blocks.
 _STRIPS = 4  # The exact region is a triangle; this many strips of rows leave out most of the rest.
@@ -106,9 +106,9 @@ def _run(task: Select | Attend, plan: Plan) -> Any:
             planes = jnp.zeros((groups, shared, plan.selection.planes, width), jnp.uint32)
         else:
             moments = jax.tree.map(lambda x: x[estimate.entries_for(high), None], head.moments)
-            planes = select(
+            tests = tests_for(
                 plan.selection,
-                Blocks(
+                Blocks.of(
                     rows.reshape(*by_block, -1),
                     has_say.reshape(by_block[:3]),
                     moments,
@@ -118,8 +118,8 @@ def _run(task: Select | Attend, plan: Plan) -> Any:
                 (low, high),
                 task.limit[lists[:2]],
                 None if task.sink_logits is None else task.sink_logits[lists[:2]],
-                functools.partial(head.swept.sweep, low, high),
             )
+            planes = head.swept.sweep(low, high, tests)
         planes = planes[..., :width] & bits.between(low, high, width)[:, None, None]
         if not isinstance(answer, Attended):
             return answer.at[lists].set(planes, mode="drop")

@@ -30,7 +30,7 @@ class Keys(NamedTuple):
         return cls(jnp.stack([chunks, jnp.square(chunks)], 1).astype(operand_dtype(dtype)))
 
     def sweep(self, low: jax.Array, high: jax.Array, tests: Tests) -> jax.Array:
-        """A `select.Sweep`, for the groups whose candidates are `[low, high)` [groups]."""
+        """The codes [groups, H, planes, W] of the candidates, which are `[low, high)` [groups]."""
         chunks, _, chunk, head_dim = self.powers.shape
         groups, _, _, heads = tests.thresholds.shape
 

@@ -78,7 +78,7 @@ def anchor(strip: Strip, rule: str, anchored: bool = True, in_blocks: bool = Fal
     exact = jnp.concatenate([strip.scores[:, :BLOCK], strip.scores[:, strip.start - BLOCK :]], 1)
     anchors = exact.max(1) if rule == "mean" else jax.nn.logsumexp(exact, 1)
     centre = strip.key[BLOCK : strip.start - BLOCK].mean(0)
-    weights, level, _ = Blocks(
+    weights, level, _ = Blocks.of(
         strip.query[strip.start : strip.stop].reshape(STEP, BLOCK, 1, -1),
         jnp.ones((STEP, BLOCK), bool),
         Moments(centre, *jnp.zeros((2, len(centre)))),

@@ -6,11 +6,13 @@ from cancelling in the squares. Under a soft cap, the sum gets an offset and is 
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from anchor_jax.core.scoring import Scoring
 from anchor_jax.pallas_kernels.blocks import BLOCK, pad_to
@@ -50,8 +52,11 @@ def moments_of(key: jax.Array, segments: jax.Array | None = None) -> Moments:
         low = jnp.take(segments, ids[:, -1], -1, mode="clip") + BLOCK
         origin = jnp.take_along_axis(whole.sum(-3), low // BLOCK, -3, mode="clip")
     origin = jnp.where(jnp.isfinite(origin), origin / BLOCK, 0)
-    is_candidate = ids >= (low if segments is None else low[..., None])
-    centred = jnp.where(is_candidate, whole - origin[..., None, :, :], 0)
+    centred = whole - origin[..., None, :, :]
+    if segments is not None:
+        centred = jnp.where(ids >= low[..., None], centred, 0)
+    # Or XLA's GPU compiler writes all of it out, transposed, before it takes the sums.
+    centred = with_layout_constraint(centred, Layout(tuple(range(centred.ndim))))
 
     def join(a: Any, b: Any) -> Any:
         return b[0], jnp.where(a[0] == b[0], a[1] + b[1], b[1])
@@ -59,7 +64,7 @@ def moments_of(key: jax.Array, segments: jax.Array | None = None) -> Moments:
     def means(x: jax.Array) -> jax.Array:
         axis, sums = key.ndim - 3, x.sum(-3)
         if segments is None:
-            sums = jnp.cumsum(sums, axis)
+            sums = jnp.cumsum(jnp.where(ids[:, 0] >= low, sums, 0), axis)
         else:
             sums = lax.associative_scan(join, (low, sums), axis=axis)[1]
         return sums / jnp.maximum(ids[:, -1] + 1 - low, 1)
@@ -93,17 +98,43 @@ class Test(NamedTuple):
         return jnp.where(self.level == jnp.inf, jnp.inf, self.level - theta)
 
 
+class Statistics(NamedTuple):
+    """Of a block's scaled queries. The first two are over its rows that have a say."""
+
+    mean: jax.Array  # [..., H, D]
+    variance: jax.Array  # [..., H, D]
+    centre_scores: jax.Array  # [..., 128, H]: each row's for the mean candidate, before any cap.
+    # [..., 128, H]: the variance, over the candidates, of a row's score less its block's.
+    spread: jax.Array
+
+
 class Blocks(NamedTuple):
     """Blocks of queries, with what they know of their candidates."""
 
-    rows: jax.Array  # Scaled, float32 [..., 128, H, D].
+    statistics: Statistics
+    # From some rows' places in their block, [..., n, H], to those rows, scaled: [..., n, H, D].
+    rows_at: Callable[[jax.Array], jax.Array]
     has_say: jax.Array  # bool [..., 128]
     keys: Moments  # Each broadcasts to [..., H, D].
     scoring: Scoring
 
-    @property
-    def mean(self) -> jax.Array:
-        return self._average(self.rows)
+    @classmethod
+    def of(cls, rows: jax.Array, has_say: jax.Array, keys: Moments, scoring: Scoring) -> "Blocks":
+        """From their scaled rows, float32 [..., 128, H, D]."""
+        mean = _average(rows, has_say)
+        squares = jnp.square(rows - mean[..., None, :, :])
+        centre = keys.origin + keys.centre
+        statistics = Statistics(
+            mean,
+            variance=_average(squares, has_say),
+            centre_scores=(rows * centre[..., None, :, :]).sum(-1),
+            spread=(squares * keys.variance[..., None, :, :]).sum(-1),
+        )
+
+        def rows_at(places: jax.Array) -> jax.Array:
+            return jnp.take_along_axis(rows, places[..., None], -3, mode="promise_in_bounds")
+
+        return cls(statistics, rows_at, has_say, keys, scoring)
 
     def pooled(self, rule: Rule, anchors: jax.Array, is_sampled: bool = False) -> Test:
         """One test a block, from its rows' `anchors` [..., 128, H].
@@ -111,11 +142,11 @@ class Blocks(NamedTuple):
         The mean anchor hides rows whose own is far lower, though they lose the most. So for
         sampling, the level falls to that of the rows' mean mass, where it is clearly below.
         """
-        mean, (origin, centre, _) = self.mean, self.keys
+        mean, (origin, centre, _) = self.statistics.mean, self.keys
         level, offsets = self._average(anchors[..., None])[..., 0], [(mean * origin).sum(-1)]
         weights = mean[..., None, :, :]
         if rule.counts_spread:
-            variance = self._average(jnp.square(self.rows - mean[..., None, :, :]))
+            variance = self.statistics.variance
             variance = variance * _TAILS if is_sampled else variance
             weights = jnp.stack([mean - variance * centre, variance / 2], -3)
             offsets.append((variance * jnp.square(centre)).sum(-1) / 2)
@@ -130,21 +161,15 @@ class Blocks(NamedTuple):
 
     def probes(self, anchors: jax.Array, count: int) -> Test:
         """Exact tests for the rows that are likeliest to want a key that their block does not."""
-        risk = self._reach(anchors) + _DEVIATIONS * jnp.sqrt(self._spread)
+        risk = self._reach(anchors) + _DEVIATIONS * jnp.sqrt(self.statistics.spread)
         risk = jnp.where(self.has_say[..., None], risk, -jnp.inf)
         risk, chosen = (x.swapaxes(-1, -2) for x in lax.top_k(risk.swapaxes(-1, -2), count))
-        rows = jnp.take_along_axis(self.rows, chosen[..., None], -3, mode="promise_in_bounds")
+        rows = self.rows_at(chosen)
         level = jnp.take_along_axis(anchors, chosen, -2, mode="promise_in_bounds")
         is_unused = risk == -jnp.inf
         rows = jnp.where(is_unused[..., None], 0, rows)
         offset = (rows * self.keys.origin[..., None, :, :]).sum(-1)
         return self._test(rows, jnp.where(is_unused, jnp.inf, level), [offset])
-
-    @property
-    def _spread(self) -> jax.Array:
-        """[..., 128, H]: the variance, over the candidates, of a row's score less its block's."""
-        away = self.rows - self.mean[..., None, :, :]
-        return (jnp.square(away) * self.keys.variance[..., None, :, :]).sum(-1)
 
     def _test(self, weights: jax.Array, level: jax.Array, offsets: list[jax.Array]) -> Test:
         if self.scoring.cap is not None:
@@ -154,9 +179,13 @@ class Blocks(NamedTuple):
 
     def _reach(self, anchors: jax.Array) -> jax.Array:
         """Each row's score for the mean candidate, less its anchor."""
-        centre = self.keys.origin + self.keys.centre
-        return self.scoring.capped((self.rows * centre[..., None, :, :]).sum(-1)) - anchors
+        return self.scoring.capped(self.statistics.centre_scores) - anchors
 
     def _average(self, x: jax.Array) -> jax.Array:
-        share = 1 / jnp.maximum(self.has_say.sum(-1), 1).astype(jnp.float32)
-        return jnp.where(self.has_say[..., None, None], x, 0).sum(-3) * share[..., None, None]
+        return _average(x, self.has_say)
+
+
+def _average(x: jax.Array, has_say: jax.Array) -> jax.Array:
+    """[..., 128, H, D] to [..., H, D]."""
+    share = 1 / jnp.maximum(has_say.sum(-1), 1).astype(jnp.float32)
+    return jnp.where(has_say[..., None, None], x, 0).sum(-3) * share[..., None, None]

@@ -1,8 +1,7 @@
-"""Selection, written once. A backend supplies the anchors, and one sweep over the keys."""
+"""Selection, written once. A backend supplies the anchors, and sweeps the keys past the tests."""
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -75,23 +74,18 @@ class Tests(NamedTuple):
         )
 
 
-# Gives each key's code, as uint32 [..., H, planes, W]. Only those of candidates need be right.
-type Sweep = Callable[[Tests], jax.Array]
-
-
-def select(
+def tests_for(
     selection: Selection,
     blocks: Blocks,
     anchors: jax.Array,
     candidates: tuple[jax.Array, jax.Array],
     limit: jax.Array,
     sink_logits: jax.Array | None,
-    sweep: Sweep,
-) -> jax.Array:
-    """The stripes of some groups, as `sweep` gives them. `...` runs over the groups.
+) -> Tests:
+    """Those of some groups. `...` runs over the groups.
 
     Args:
-        blocks: Rows [..., blocks, 128, H, D].
+        blocks: [..., blocks].
         anchors: [..., blocks, 128, H], without the sink logits.
         candidates: Each group's `low` and `high`, [...].
         limit, sink_logits: Each head's theta or budget, and its logit. They broadcast to [..., H].
@@ -123,5 +117,5 @@ def select(
         blocks.scoring,
     )
     if selection.is_sampled and selection.is_for_next_group:
-        joined = joined.lowered(_NEXT_GROUP_NATS).scaled(_NEXT_GROUP_POWER)
-    return sweep(joined)
+        return joined.lowered(_NEXT_GROUP_NATS).scaled(_NEXT_GROUP_POWER)
+    return joined

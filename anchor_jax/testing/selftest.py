@@ -59,8 +59,13 @@ _CASES = (
     _Case("bfloat16", 32, AnchorConfig(), True),
     _Case("float16", 16, AnchorConfig(theta=7.0), False),
 )
-# An odd step has its own tiling.
-_FIRST_USE = (_Case("", 0, AnchorConfig(), False), _CASES[2], _CASES[4])
+# An odd step takes the tiling of short prompts, which is checked with weights and without.
+_FIRST_USE = (
+    _Case("", 0, AnchorConfig(), False),
+    _CASES[2],
+    _CASES[4],
+    _Case("", 0, AnchorConfig(step=3), False),
+)
 _BACKWARD = (_CASES[0], *_CASES[4:7])
 LONG = (65536, 32, 8, 128)  # Tokens, heads, KV heads and head size: those of Llama-3.1-8B.
 

@@ -3,6 +3,7 @@
 from anchor_jax.pallas_kernels.ampere.attend import attend_lists
 from anchor_jax.pallas_kernels.ampere.options import Options
 from anchor_jax.pallas_kernels.mosaic.anchor import score_anchors
+from anchor_jax.pallas_kernels.mosaic.columns import lay_out
 from anchor_jax.pallas_kernels.mosaic.decode import attend_in_splits
 from anchor_jax.pallas_kernels.mosaic.expand import expand_lists
 from anchor_jax.pallas_kernels.mosaic.select import select_keys
@@ -12,6 +13,7 @@ __all__ = [
     "attend_in_splits",
     "attend_lists",
     "expand_lists",
+    "lay_out",
     "score_anchors",
     "select_keys",
 ]

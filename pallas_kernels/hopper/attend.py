@@ -17,9 +17,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from anchor_jax.pallas_kernels.blocks import Operands, Ref
+from anchor_jax.pallas_kernels.hopper import lazy
+from anchor_jax.pallas_kernels.hopper.lazy import Strip
 from anchor_jax.pallas_kernels.hopper.options import Options
 from anchor_jax.pallas_kernels.hopper.ring import Ring
-from anchor_jax.pallas_kernels.mosaic import lists, softmax
+from anchor_jax.pallas_kernels.mosaic import lists, softmax, sums
 from anchor_jax.pallas_kernels.mosaic.layouts import WGMMA_ROWS, along_rows, filled, swizzled
 
 _CONSUMERS = 2
@@ -27,14 +29,8 @@ _CONSUMERS = 2
 _REGISTERS = {1: (56, 224), 2: (40, 232)}
 
 
-class _Strip(NamedTuple):
-    result: jax.Array  # Decayed to `top`.
-    top: jax.Array
-    total: jax.Array
-
-
 class _State(NamedTuple):
-    strips: list[_Strip]
+    strips: list[Strip]
     weights: jax.Array  # Of the last turn. They have yet to meet their values.
 
 
@@ -169,7 +165,7 @@ class _Consumer:
     def strips(self) -> int:
         return self.queries.shape[0] // _CONSUMERS
 
-    def run(self) -> list[_Strip]:
+    def run(self) -> list[Strip]:
         work, ring, zero = self.work, self.ring, jnp.int32(0)
         ring.acquire(zero)
         state = self._start()
@@ -182,19 +178,26 @@ class _Consumer:
 
         (*strips, last), values = state.strips, self.values.at[ring.slot(work.tiles)]
         result = self.options.multiply_add(last.result, state.weights, values)
-        return [*strips, last._replace(result=result)]
+        strips.append(last._replace(result=result))
+        return [x._replace(total=sums.joined(x.total, ring.interpret)) for x in strips]
 
     def _start(self) -> _State:
         """The first strip's first turn, before which there is none."""
         row, queries = _place(self.queries, self.me, 0)
-        empty = _Strip(filled(queries.shape, 0, jnp.float32), *softmax.start(WGMMA_ROWS))
+        empty = Strip(filled(queries.shape, 0, jnp.float32), *softmax.start(WGMMA_ROWS))
         scores = self.scale.squashed(self.options.scores((queries, self.keys.at[0])))
         if self.work.refs.biases is not None:
             scores += self._biases(jnp.int32(0))
         scores = self.work.masked(scores, row, jnp.int32(0))
-        weights, _, *sums = softmax.update(scores, empty.top, empty.total, self.scale.factor)
-        strips = [_Strip(empty.result, *sums)] + [empty] * (self.strips - 1)
+        weights, _, top, total = self._update(scores, empty)
+        strips = [Strip(empty.result, top, total)] + [empty] * (self.strips - 1)
         return _State(strips, weights.astype(queries.dtype))
+
+    def _update(self, scores: jax.Array, strip: Strip) -> tuple[jax.Array, ...]:
+        """`softmax.update`, whose sums the threads of a row join only after the loop."""
+        weights, decay, top = softmax.weigh(scores, strip.top, self.scale.factor)
+        total = sums.plus_own_columns(strip.total * decay, weights, self.ring.interpret)
+        return weights, decay, top, total
 
     def _biases(self, tile: jax.Array) -> jax.Array:
         return lists.biases_in(self.biases.at[self.ring.slot(tile)], WGMMA_ROWS)
@@ -211,6 +214,8 @@ class _Consumer:
         row, queries = _place(self.queries, me, strip)
         mine, before = state.strips[strip], state.strips[strip - 1]
         values = self.values.at[ring.slot(tile + (strip > 0))]
+        # It needs a result that is not the one in flight, and registers to keep the scores in.
+        is_lazy, dtype = self.strips > 1 and self.keys.shape[1] <= 64, queries.dtype
         has_biases = self.work.refs.biases is not None
         starts_from_biases = has_biases and self.scale.cap is None and not ring.interpret
 
@@ -228,20 +233,25 @@ class _Consumer:
                 scores += self._biases(tile)
             if masked:
                 scores = self.work.masked(scores, row, tile)
-            weights, *sums = softmax.update(scores, mine.top, mine.total, self.scale.factor)
-            # Two strips would spill if the weights stayed wide. One strip's narrow weights need the
-            # registers that the matmul is still reading, and ptxas would serialise the matmuls.
-            weights = weights.astype(queries.dtype) if self.strips > 1 else weights
-            weighed = lax.optimization_barrier((weights, *sums))
+            if is_lazy:
+                weights, new = lazy.update(scores, mine, self.scale.factor, dtype, ring.interpret)
+                weighed = (weights, *new)
+            else:
+                weights, *per_row = self._update(scores, mine)
+                # Two strips would spill if the weights stayed wide. One strip's narrow weights need
+                # the registers that the matmul is still reading, and ptxas would serialise matmuls.
+                weighed = (weights.astype(dtype) if self.strips > 1 else weights, *per_row)
+            weighed = lax.optimization_barrier(weighed)
             # Either is a branch, which keeps ptxas from moving the next wait above the softmax.
             ring.branch(tile) if strip else ring.acquire(tile + 1)
             return result_acc[...] + before.result if ring.interpret else result_acc[...], *weighed
 
         plgpu.barrier_wait(self.turns.at[me])
-        sums = (plgpu.ACC((WGMMA_ROWS, width), jnp.float32) for width in values.shape)
-        result, weights, decay, top, total = pl.run_scoped(overlapped, *sums)
+        accumulators = (plgpu.ACC((WGMMA_ROWS, width), jnp.float32) for width in values.shape)
+        result, weights, *rest = pl.run_scoped(overlapped, *accumulators)
         strips = list(state.strips)
         strips[strip - 1] = before._replace(result=result)
-        decayed = strips[strip].result * along_rows(decay, result.shape[1])
-        strips[strip] = _Strip(decayed, top, total)
-        return _State(strips, weights.astype(queries.dtype))
+        if not is_lazy:
+            rest[0] = strips[strip].result * along_rows(rest[0], result.shape[1])  # By the decay.
+        strips[strip] = Strip(*rest)
+        return _State(strips, weights.astype(dtype))

@@ -15,7 +15,7 @@ from anchor_jax.pallas_kernels.mosaic.options import Tiling
 _TILINGS = {
     64: (Tiling(256, 128, 4), Tiling(128, 128, 4), Tiling(256, 64, 8)),
     96: (Tiling(256, 64, 6), Tiling(128, 128, 4)),
-    128: (Tiling(256, 64, 5), Tiling(128, 128, 3), Tiling(128, 64, 6)),
+    128: (Tiling(256, 64, 4), Tiling(128, 128, 3), Tiling(128, 64, 6)),
     256: (Tiling(128, 64, 2),),
 }
 
@@ -27,6 +27,11 @@ class Options(options.Options):
 
     def offers(self, head_dim: int) -> Sequence[Tiling]:
         return _TILINGS[head_dim]
+
+    def for_few(self, head_dim: int, keys: float) -> Tiling | None:
+        # Blocks of 128 rows waste less of the diagonal and of the last wave. They gather twice as
+        # much, which costs little while most of a KV head stays in L2.
+        return _TILINGS[128][1] if head_dim == 128 and keys <= 32768 else None
 
     def lean(self, head_dim: int) -> Tiling | None:
         return _TILINGS[64][1] if head_dim == 64 else None

@@ -58,9 +58,14 @@ class Options(abc.ABC):
     def scale_rows(self, x: jax.Array, factors: jax.Array) -> jax.Array:
         return x * along_rows(factors, x.shape[1])
 
-    def tilings(self, head_dim: int, step: int) -> list[Tiling]:
+    def tilings(self, head_dim: int, step: int, keys: float = math.inf) -> list[Tiling]:
         """What the sweep tries, the default first. Only rows of one group can share a gather."""
-        return [x for x in self.offers(head_dim) if step * BLOCK % x.rows == 0]
+        fitting = [x for x in self.offers(head_dim) if step * BLOCK % x.rows == 0]
+        return sorted(fitting, key=lambda x: x != self.for_few(head_dim, keys))
+
+    def for_few(self, head_dim: int, keys: float) -> Tiling | None:
+        """The tiling that goes first against so few keys, if it is another than for many."""
+        return None
 
     def lean(self, head_dim: int) -> Tiling | None:
         """For calls with first entries or a soft cap, where those would make a tiling spill."""

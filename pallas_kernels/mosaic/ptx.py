@@ -26,6 +26,7 @@ from anchor_jax.pallas_kernels.mosaic.addresses import (
 )
 from anchor_jax.pallas_kernels.mosaic.layouts import (
     MATRIX,
+    PER_COLUMN,
     PER_ROW,
     PER_THREAD,
     ROW_IDS,
@@ -136,6 +137,38 @@ def store_where(
         )
 
     store(dst, row, places, values, wanted)
+
+
+def store_octets(
+    dst: Ref, outer: jax.Array, lists: jax.Array, first: jax.Array, octets: jax.Array
+) -> None:
+    """Byte i of `octets[r, c]` becomes byte `first + r` of the plane `dst[outer, lists[c], i]`.
+
+    A column whose list is -1 is not stored.
+    """
+    _, count, planes, width = dst.shape
+    plane_bytes = 4 * width
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), SCALAR, PER_COLUMN, SCALAR, MATRIX))
+    def store(_: Any, dst: Any, outer: Any, lists: Any, first: Any, octets: Any) -> None:
+        base = advance(start_of(dst, 64), outer.registers.item(), count * planes * plane_bytes)
+        base = advance(base, first.registers.item(), 1)
+        # Thread (warp, r, c), in 2, 3 and 2 bits, has the rows 16 * warp + r and 8 after it.
+        base = advance(advance(base, thread_bits(5, 2), 16), thread_bits(2, 3), 1)
+        for (eighth, half), pair in np.ndenumerate(octets.registers.reshape(-1, 2)):
+            for i in range(2):
+                mine = vector.extract(lists.registers.flat[eighth], [], [i])
+                is_wanted = arith.cmpi(arith.CmpIPredicate.sge, mine, like(mine, 0))
+                at, octet = advance(base, mine, planes * plane_bytes), vector.extract(pair, [], [i])
+                for plane in range(planes):
+                    utils.inline_ptx(
+                        f"st.global.u8 [$0+{plane * plane_bytes + 8 * half}], $1;",
+                        at,
+                        arith.shrui(octet, like(octet, 8 * plane)),
+                        predicate=is_wanted,
+                    )
+
+    store(dst, outer, lists, first, octets)
 
 
 def max_of_neighbours(x: jax.Array, count: int) -> jax.Array:

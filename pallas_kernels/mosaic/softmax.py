@@ -44,8 +44,14 @@ def update(
     scores: jax.Array, top: jax.Array, total: jax.Array, scale: float
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
     """Returns the tile's weights, the decay of all earlier ones, and the new maximum and sum."""
+    weights, decay, new_top = weigh(scores, top, scale)
+    return weights, decay, new_top, total * decay + weights.sum(axis=1)
+
+
+def weigh(scores: jax.Array, top: jax.Array, scale: float) -> tuple[jax.Array, ...]:
+    """`update`, for a caller that keeps the sum in its own way."""
     new_top = jnp.maximum(top, scores.max(axis=1) * scale)
     decay = jnp.exp2(top - new_top)
     # Scaling here, not before the maximum, makes each element one FMA and one exp2.
     weights = jnp.exp2(scores * scale - along_rows(new_top, scores.shape[1]))
-    return weights, decay, new_top, total * decay + weights.sum(axis=1)
+    return weights, decay, new_top

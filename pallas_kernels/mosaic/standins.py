@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from anchor_jax.pallas_kernels import sampling
 from anchor_jax.pallas_kernels.blocks import Ref
 
 
@@ -54,6 +55,18 @@ def store_where(
     dst: Ref, row: jax.Array, places: jax.Array, values: jax.Array, wanted: jax.Array
 ) -> None:
     dst[row] = dst[row].at[jnp.where(wanted != 0, places, dst.shape[1])].set(values, mode="drop")
+
+
+def store_octets(
+    dst: Ref, outer: jax.Array, lists: jax.Array, first: jax.Array, octets: jax.Array
+) -> None:
+    words = sampling.planes_of(octets.T, dst.shape[2])  # [columns, planes, rows / 4]
+
+    @pl.loop(0, len(lists))
+    def _(column: jax.Array) -> None:
+        @pl.when(lists[column] >= 0)
+        def _() -> None:
+            dst[outer, lists[column], :, pl.ds(first // 4, words.shape[2])] = words[column]
 
 
 def max_of_neighbours(x: jax.Array, count: int) -> jax.Array:

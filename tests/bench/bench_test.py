@@ -207,7 +207,12 @@ class SweepTest(absltest.TestCase):
         self.assertEqual(self.tiling(jnp.float16, 128, 4, 16384), (128, 64, 6))
         self.assertEqual(self.tiling(jnp.float16, 128, 4, 65536), (128, 128, 3))
         for other in (("bfloat16", 128, 4), ("float16", 64, 4), ("float16", 128, 2)):
-            self.assertIsNone(self.tiling(*other, 8192))
+            self.assertNotEqual(self.tiling(*other, 8192), (128, 64, 6))
+        self.assertEqual(self.tiling(jnp.float16, 128, 4, 2**20), (256, 64, 4))
+
+    def test_with_no_sweep_the_length_picks_the_tiling(self):
+        found = [self.tiling(jnp.bfloat16, 128, 4, keys) for keys in (8192, 32768, 32769)]
+        self.assertEqual(found, [(128, 128, 3), (128, 128, 3), (256, 64, 4)])
 
     def test_xla_has_nothing_to_sweep(self):
         status, _, err = support.command("bench", "--sweep", "--implementation=xla")

@@ -45,7 +45,15 @@ def op_for(gpu, tokens, head_dim, dtype, settings):
     op = functools.partial(anchor_attention, config=AnchorConfig(**settings))
     with deviceless.gpus(gpu) as (device,):
         compiled = deviceless.compile_on(device, op, query, key, key)
-    return compiled.memory_analysis().temp_size_in_bytes
+    return compiled.memory_analysis().temp_size_in_bytes, launches_in(compiled.as_text())
+
+
+def launches_in(program):
+    """Of a compiled program's outermost computation. A loop counts as one."""
+    free = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast")
+    lines = program[program.index("\nENTRY") :].splitlines()
+    kinds = (re.search(r" = .*? ([a-z-]+)\(", x) for x in lines if "AllocateBuffer" not in x)
+    return [kind[1] for kind in kinds if kind and kind[1] not in free]
 
 
 def exported_op_for(gpu):
@@ -206,10 +214,16 @@ class CompileTest(parameterized.TestCase):
         ("consumer_blackwell_theta", "RTX 5090", "sm_120a", 131072, 128, "float16", {"theta": 10}),
     )
     def test_op(self, gpu, architecture, tokens, head_dim, dtype, settings):
-        temporaries, log = self.compile(op_for, gpu, tokens, head_dim, dtype, settings)
+        (temporaries, _), log = self.compile(op_for, gpu, tokens, head_dim, dtype, settings)
         self.assertLessEqual(temporaries, GIB if tokens <= 131072 else 4 * GIB)
         names = ["score", "select", "expand", "attend"]
         self.assertEqual(kernels_in(log), {(name, architecture) for name in names})
+
+    def test_a_short_call_makes_few_launches(self):
+        (_, launches), _ = self.compile(op_for, "H100", 8192, 128, "bfloat16", {})
+        self.assertEqual(launches.count("custom-call"), 4)
+        self.assertNoCommonElements(launches, ("while", "conditional"))
+        self.assertLessEqual(len(launches), 22)
 
     def test_every_tiling_on_hopper(self):
         count, log = self.compile(attention_kernels_for, "H100", "mosaic", (64, 96, 128, 256))
@@ -226,11 +240,15 @@ class CompileTest(parameterized.TestCase):
     def test_segments_caps_and_gradients(self, gpu, name):
         self.compile(featured_kernels_for, gpu, name, (64, 96, 128) + (256,) * (gpu != "B200"))
 
-    @parameterized.parameters((attention_kernels_for, "RTX 5090"), (featured_kernels_for, "B200"))
-    def test_known_miss_heads_of_256_compile_for_blackwell_but_spill(self, kernels_for, gpu):
+    @parameterized.parameters(
+        ((attention_kernels_for, "RTX 5090", "mosaic_mma", (256,)), 92),
+        ((featured_kernels_for, "B200", "mosaic_mma", (256,)), 56),
+        ((op_for, "A100", 131072, 256, "bfloat16", {}), 180),
+    )
+    def test_heads_of_256_spill_with_mma_but_no_more_than_this(self, call, ceiling):
         """See docs/performance.md. The sums alone take half of a thread's registers."""
-        with self.assertRaisesRegex(AssertionError, "Lists differ.*anchor_attend"):
-            self.compile(kernels_for, gpu, "mosaic_mma", (256,))
+        _, log = support.finish(support.start(*call, **VERBOSE))
+        self.assertBetween(max(spills(log)), 1, ceiling, re.findall(r"anchor_\w+\s+\d+ by.*", log))
 
     def test_a_training_step_on_hopper(self):
         temporaries, log = self.compile(training_step_for, "H100")

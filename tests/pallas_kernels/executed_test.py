@@ -12,7 +12,7 @@ from absl.testing import absltest, parameterized
 from anchor_jax import AnchorConfig, anchor_attention, backends, select_stripes
 from anchor_jax.core import bits
 from anchor_jax.pallas_kernels import sampling
-from anchor_jax.pallas_kernels.blocks import Operands
+from anchor_jax.pallas_kernels.blocks import Group, Operands
 from anchor_jax.testing.synthetic import striped_inputs
 from anchor_jax.testing.verify import relative_error, verify
 from tests import deviceless, executor
@@ -79,6 +79,33 @@ class RaggedTest(parameterized.TestCase):
         result = verify(*arrays, config, driver(name), gradients=name == "H100", **where)
         self.assertBetween(result.density[0, 0], 0.2, 0.95)
 
+    @parameterized.parameters(*DTYPES)
+    def test_scores_that_keep_outgrowing_their_rows_top(self, dtype):
+        """By a nat a tile in some rows and thirty in others, which takes both ways of `lazy.py`."""
+        query, key, value = map(np.array, striped_inputs(0, (1, 768, 1, 128), 1, dtype, 2))
+        query, key[..., 0] = query[:, 512:], np.arange(768)[:, None] // 64 * 8
+        query[..., 0] = np.resize([0, 1.5, 42, -9, 0, 0, 6], 256)[:, None]
+        it = driver("H100", tiling=(256, 64, 4))
+        verify(query, key, value, AnchorConfig(theta=np.inf, step=2), it, q_offset=512)
+
+    def test_lists_longer_than_a_chunk_of_the_expansion(self):
+        random, it, keys = np.random.default_rng(0), driver("H100"), 9000
+        codes = random.integers(16, size=(2, keys)) * (random.random((2, keys)) < [[0.3], [0.4]])
+        planes = bits.pack(codes[None, :, None, None] >> np.arange(4)[:, None] & 1 > 0)
+        group = Group(offset=0, start=8704, stop=8999, say_stop=8999, low=300, high=8576)
+        settings = {"keys": keys, "kv_heads": 1, "nats": 2.0, "has_lead_in": True}
+        lists = it.kernels.expand_lists(
+            planes, np.int32([[group]]), jnp.int32(0), **settings, options=it.options
+        )
+        np.testing.assert_array_equal(np.argsort(lists.ranks), [1, 0])  # The longer one first.
+        for ids, dropped, _, biases, mine in zip(*map(np.asarray, lists), codes, strict=True):
+            mine = np.r_[[0] * 172, [1] * 128, mine[300:8576], [1] * 423]
+            want = np.flatnonzero(mine)
+            self.assertEqual(dropped, 8999 - len(want))
+            entries = dropped % 128 + np.arange(len(want))
+            np.testing.assert_array_equal(ids[: entries[-1] + 1], [0] * entries[0] + list(want))
+            np.testing.assert_array_equal(biases[entries], (mine[want] - 1) / 4)
+
     def test_a_fault_stays_in_its_segment(self):
         suite.assert_segments_keep_their_gradients(driver("H100"), jnp.bfloat16, cap=9.0)
 
@@ -115,7 +142,7 @@ class SelectionTest(parameterized.TestCase):
     KEYS, HEAD_DIM = 2300, 128
 
     def problem(self, step, lists):
-        """Arguments that are exact in bfloat16; each key's margins; and which are candidates."""
+        """A run on inputs that are exact in bfloat16; each key's margins; and the candidates."""
         random = np.random.default_rng(0)
         key = random.integers(-4, 5, (1, self.KEYS, 1, self.HEAD_DIM)) / 2
         origin = random.integers(-1, 2, (1, 1, self.HEAD_DIM)) / 2
@@ -126,22 +153,27 @@ class SelectionTest(parameterized.TestCase):
         centred = key[0, :, 0] - origin[0]
         margins = weights[0, 0, 0] @ centred.T + weights[0, 0, 1] @ centred.T**2
         margins = (margins - np.float32(levels)[0, 0, :, :, None]).swapaxes(0, 1)
-        arguments = (
-            jnp.bfloat16(key),
-            *map(np.float32, (origin, weights, levels[:, :, None])),
-            np.int32(stops),
-        )
+        # A group for each list, in one launch.
+        weights = np.einsum("bkpsld->bklspd", weights)[:, :, None, :, None]
+        levels = levels.swapaxes(2, 3)[:, :, None, :, None, :, None]
+        groups = np.zeros((1, lists, 6), np.int32)
+        groups[..., 4], groups[..., 5] = 128, stops
+
+        def planes(it, seeds=None):
+            tests = (np.float32(weights), np.float32(levels), None, seeds)
+            sweeps = it.kernels.lay_out(*tests, options=it.options)
+            given = (jnp.bfloat16(key), np.float32(origin), sweeps, groups, jnp.int32(0))
+            return it.kernels.select_keys(*given)[0, 0]
+
         ids = np.arange(self.KEYS)
-        return arguments, margins, (ids >= 128) & (ids < stops.T)
+        return planes, margins, (ids >= 128) & (ids < stops.T)
 
     SHAPES = (("H100", 4, 72), ("H100", 7, 20), ("H100", 32, 9), ("L4", 4, 40), ("L4", 13, 5))
 
     @parameterized.parameters(*SHAPES)
     def test_select(self, name, step, lists):
-        (arguments, margins, is_candidate), it = self.problem(step, lists), driver(name)
-        kept = bits.unpack(it.kernels.select_keys(*arguments, options=it.options), self.KEYS)[
-            0, 0, :, 0
-        ]
+        planes, margins, is_candidate = self.problem(step, lists)
+        kept = bits.unpack(planes(driver(name))[:, 0], self.KEYS)
         largest = margins.max(1)
         is_clear = is_candidate & (np.abs(largest) > 1e-4)
         np.testing.assert_array_equal(np.asarray(kept)[is_clear], largest[is_clear] >= 0)
@@ -149,13 +181,13 @@ class SelectionTest(parameterized.TestCase):
 
     @parameterized.parameters(*SHAPES)
     def test_sample(self, name, step, lists):
-        (arguments, margins, is_candidate), it = self.problem(step, lists), driver(name)
+        planes, margins, is_candidate = self.problem(step, lists)
         seeds = np.random.default_rng(1).integers(-(2**31), 2**31, (1, lists), np.int32)
-        planes = it.kernels.select_keys(*arguments, seeds=seeds, options=it.options)[0, 0]
         ids, largest = jnp.arange(self.KEYS), margins.max(1)
+        got = bits.numbers_at(planes(driver(name), seeds[None]), ids)
         want = np.asarray(sampling.sampled_codes(jnp.float32(largest), ids[None], seeds.T))
         is_clear = is_candidate & (np.abs(2 * largest % 1 - 0.5) > 1e-3)
-        np.testing.assert_array_equal(bits.numbers_at(planes, ids)[is_clear], want[is_clear])
+        np.testing.assert_array_equal(got[is_clear], want[is_clear])
         self.assertContainsSubset(range(5), want[is_clear])
 
     def test_the_same_input_gives_the_same_stripes_in_any_order(self):
