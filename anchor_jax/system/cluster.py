@@ -35,6 +35,9 @@ def join(address: str | None, count: int | None, number: int | None) -> None:
         raise ValueError(f"{error} Give --num-processes and --process-id.") from error
     _joined = jax.process_count() > 1
     if _joined and jax.default_backend() == "cpu":
+        # A process that loaded its program from the cache deadlocks with one that compiled it, in
+        # Gloo's collectives. Only the first process writes that cache, so any second run would.
+        jax.config.update("jax_enable_compilation_cache", False)
         # Gloo greets each peer on descriptor 1, which would spoil the results there.
         sys.stdout = os.fdopen(os.dup(1), "w", 1, sys.stdout.encoding, sys.stdout.errors)
         with open(os.devnull, "wb") as nowhere:

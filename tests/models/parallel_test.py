@@ -7,6 +7,7 @@ import os
 import socket
 import subprocess
 import sys
+from unittest import mock
 
 import jax
 import numpy as np
@@ -65,6 +66,7 @@ def quantized_on_two(folder):
 def model_on_one_of_two_hosts(folder, port, rank):
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
+    jax.config.update("jax_enable_compilation_cache", False)  # As the manual says for CPUs.
     return [run_model(folder, jax.make_mesh((2,), (axis,))) for axis in ("model", "sequence")]
 
 
@@ -174,12 +176,15 @@ class ClusterTest(absltest.TestCase):
 
     def test_the_first_alone_answers_and_it_ends_when_the_other_is_killed(self):
         flags = ("--model", support.tiny_folder(), "--max-new-tokens=4")
+        kept = support.scratch(self)
+        self.enter_context(mock.patch.dict(os.environ, JAX_COMPILATION_CACHE_DIR=str(kept)))
         first, second = self.start("chat", "--json", *flags)
         print("Why?", file=first.stdin, flush=True)
         answer = first.stdout.readline() or self.fail(first.stderr.read())
         self.assertEqual(
             json.loads(answer)["tokens"], support.command_json("generate", "Why?", *flags)["tokens"]
         )
+        self.assertEmpty(list(kept.glob("*prefill_step*")))  # A second run would hang on it.
         second.kill()
         self.assertNotIn("tokens", "".join(second.communicate()))
         _, errors = first.communicate("And then?\n", timeout=120)
