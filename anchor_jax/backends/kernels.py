@@ -29,7 +29,7 @@ class WithKernels(Backend):
 
     def attend_few(self, task: FewRows, scoring: Scoring) -> Softmax:
         reach, window = task.keys.shape[2], task.mask.sliding_window
-        tops, totals, weighted = self.kernels.attend_in_splits(
+        sums = self.kernels.attend_in_splits(
             *(task.query, task.keys, task.values),
             jnp.full(1, task.layer, jnp.int32),
             _bounds(task),
@@ -38,9 +38,7 @@ class WithKernels(Backend):
             cap=scoring.cap,
             options=self.options,
         )
-        top = tops.max(1)
-        shares = jnp.exp(tops - top[:, None])  # [B, splits, T, N]
-        return Softmax(top, (totals * shares).sum(1), (weighted * shares[..., None]).sum(1))
+        return Softmax(*sums)
 
 
 def _bounds(task: FewRows) -> jax.Array:

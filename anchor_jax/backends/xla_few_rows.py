@@ -63,18 +63,26 @@ class _Rows:
         return lax.fori_loop(
             0,
             tiles,
-            lambda tile, state: self._add_tile(state, low + tile * width, width),
+            lambda tile, state: self._add_tile(state, low + tile * width, width, is_pinned=True),
             Softmax.empty(self.rows),
         )
 
-    def _add_tile(self, state: Softmax, low: jax.Array | int, width: int) -> Softmax:
-        """Takes in `width` keys from `low` on, a scalar or [B]."""
+    def _add_tile(
+        self, state: Softmax, low: jax.Array | int, width: int, is_pinned: bool = False
+    ) -> Softmax:
+        """Takes in `width` keys from `low` on, a scalar or [B].
+
+        Unless a tile's layout `is_pinned`, a GPU's compiler transposes the whole cache to suit it.
+        """
         # The last tile overlaps the one before.
         at = jnp.minimum(low, self.capacity - width)
-        keys, values = (
-            _tile_of(x, self.task.layer, at, width).swapaxes(1, 2)
-            for x in (self.task.keys, self.task.values)
-        )
+        tiles = [
+            _tile_of(x, self.task.layer, at, width) for x in (self.task.keys, self.task.values)
+        ]
+        if is_pinned:
+            # With the heads in one axis, no layout of the cache can put them before the keys.
+            tiles = [lax.optimization_barrier(lax.collapse(x, 2)).reshape(x.shape) for x in tiles]
+        keys, values = (x.swapaxes(1, 2) for x in tiles)
         at, low = (self.task.offset + jnp.reshape(x, (-1, 1, 1, 1)) for x in (at, low))
         ids = at + jnp.arange(width)[None, None, None]
         is_visible = (ids >= low) & (ids >= self.firsts) & (ids <= self.last)

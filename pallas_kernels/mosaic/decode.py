@@ -2,7 +2,7 @@
 
 A few rows cannot fill a GPU, so the keys are cut into *splits*. A thread block takes one split of
 one KV head, and a *strip* of 64 of that head's *entries*: an entry is one row of one of the query
-heads that share it. It leaves an unfinished softmax, and the caller joins those of the splits.
+heads that share it. It leaves an unfinished softmax, and XLA joins those of the splits.
 
 The splits divide the keys that a strip can see, and not the whole cache. So a short sequence fills
 the GPU too, and nothing past its length is read.
@@ -45,12 +45,12 @@ _MOST_BLOCKS = 4 * THREAD_BLOCKS  # Beyond this, a batch fills the GPU with fewe
 type _State = tuple[jax.Array, jax.Array, jax.Array]  # The result, its maximum and its sum.
 
 
-class Splits(NamedTuple):
-    """Each split's softmax, in float32. One that saw no key has a `total` of 0."""
+class Sums(NamedTuple):
+    """A softmax before its division, in float32. A row that saw no key has a `total` of 0."""
 
-    top: jax.Array  # [B, splits, T, N], in nats
-    total: jax.Array  # [B, splits, T, N]
-    weighted: jax.Array  # [B, splits, T, N, D]
+    top: jax.Array  # In nats.
+    total: jax.Array
+    weighted: jax.Array  # With a last axis of D.
 
 
 def attend_in_splits(
@@ -64,8 +64,8 @@ def attend_in_splits(
     scale: float,
     cap: float | None,
     options: Options,
-) -> Splits:
-    """`query` [B, T, N, D] over `keys` and `values` [layers, B, S, K, D].
+) -> Sums:
+    """`query` [B, T, N, D] over `keys` and `values` [layers, B, S, K, D], as sums [B, T, N].
 
     Args:
         layer: int32 [1]. One that is out of range is taken for the nearest.
@@ -177,12 +177,20 @@ def attend_in_splits(
     )
 
     def by_head(x: jax.Array) -> jax.Array:
-        """[parts, entries, K, ...] to [B, splits, T, N, ...]."""
-        x = x.reshape(batch_size, splits, length, shared, *x.shape[2:])
-        return lax.collapse(x.swapaxes(3, 4), 3, 5)
+        """[B, entries, K, ...] to [B, T, N, ...]."""
+        x = x.reshape(batch_size, length, shared, *x.shape[2:])
+        return lax.collapse(x.swapaxes(2, 3), 2, 4)
 
     top, total = (x[:, :, :entries].swapaxes(1, 2) for x in (top, total))
-    return Splits(by_head(top), by_head(total), by_head(weighted))
+    by_split = (x.reshape(batch_size, splits, *x.shape[1:]) for x in (top, total, weighted))
+    return Sums(*map(by_head, _joined(Sums(*by_split))))
+
+
+def _joined(splits: Sums) -> Sums:
+    """Along axis 1."""
+    top = splits.top.max(1)
+    shares = jnp.exp(splits.top - top[:, None])
+    return Sums(top, (splits.total * shares).sum(1), (splits.weighted * shares[..., None]).sum(1))
 
 
 def _count_splits(batch_size: int, blocks_per_split: int, reach: int) -> int:

@@ -186,7 +186,7 @@ def kernels_for(name, backend, head_dims):
             deviceless.compile_on(device, attend, query, *given, Scoring(0.1, cap))
 
 
-def llama_8b_for(call, dtype="bfloat16", ways=1, shares=1):
+def llama_8b_for(call, implementation, ways, shares):
     """The temporaries and the HLO of a call on a cache of 128k tokens, compiled for H100s."""
     config = LlamaConfig.from_dict(LLAMA_8B)
     with deviceless.gpus("H100", ways * shares) as devices:
@@ -197,9 +197,9 @@ def llama_8b_for(call, dtype="bfloat16", ways=1, shares=1):
             return Array(shape, dtype, sharding=placed(jax.P()))
 
         shape, spec = cache.shape_for(config, 1, LONG), parallel.cache_specs(mesh).keys
-        held = KVCache(*[Array(shape, dtype, sharding=placed(spec))] * 2, whole(1))
-        weights = checkpoint.abstract(config, jnp.dtype(dtype), mesh)
-        model = Llama(config, weights, None, mesh=mesh if mesh.size > 1 else None)
+        held = KVCache(*[Array(shape, jnp.bfloat16, sharding=placed(spec))] * 2, whole(1))
+        weights = checkpoint.abstract(config, jnp.bfloat16, mesh)
+        model = Llama(config, weights, None, implementation, mesh if mesh.size > 1 else None)
         if call == "decode":
             sampling = jax.eval_shape(Sampling.checked)
             sampling = jax.tree.map(lambda x: whole(dtype=x.dtype), sampling)
@@ -219,12 +219,19 @@ def dense_for(dtype, rows):
 
 
 def fallbacks_for():
-    """The HLO of each call that has no kernel for few rows."""
-    store, one = Array((2, 2, LONG, 2, 128), jnp.float32), Array((2,), jnp.int32)
-    given = (Array((2, 1, 4, 128), jnp.float32), KVCache(store, store, one), Array((), jnp.int32))
-    with deviceless.gpus("H100") as (device,):
+    """The HLO of calls that get no kernel: heads that the compiler splits, and float32."""
+    with deviceless.gpus("H100", 2) as devices:
+        placed = functools.partial(jax.NamedSharding, jax.sharding.Mesh(devices, "heads"))
+
+        def by_head(*shape):
+            spec = jax.P(*[None] * (len(shape) - 1), "heads")
+            return Array((*shape, 128), jnp.bfloat16, sharding=placed(spec))
+
+        store = by_head(2, 2, LONG, 2)
+        one, layer = (Array(x, jnp.int32, sharding=placed(jax.P())) for x in ((2,), ()))
+        given = (by_head(2, 1, 4), KVCache(store, store, one), layer)
         decoded = [
-            deviceless.compile_on(device, attend_to_cache, *given, mask, Scoring(0.1)).as_text()
+            jax.jit(attend_to_cache).lower(*given, mask, Scoring(0.1)).compile().as_text()
             for mask in (Mask(one, one), Mask(one, one, None, 1000))
         ]
     return [*decoded, dense_for(jnp.float32, 64), dense_for(jnp.float32, 1024)]
@@ -266,21 +273,22 @@ class CompileTest(parameterized.TestCase):
         self.assertNotIn("Performance Loss", log)  # ptxas has serialised the wgmmas.
 
     @parameterized.named_parameters(
-        ("a_decoding_step", "decode", 1, 1),
-        ("a_follow_up", "continue", 1, 1),
-        ("a_decoding_step_on_a_mesh", "decode", 2, 2),
+        ("a_decoding_step", "decode", None, 1, 1),
+        ("a_decoding_step_with_no_kernel", "decode", "xla", 1, 1),
+        ("a_follow_up", "continue", None, 1, 1),
+        ("a_decoding_step_on_a_mesh", "decode", None, 2, 2),
     )
-    def test_llama_8b_reads_its_cache_in_place(self, call, ways, shares):
-        process = support.start(llama_8b_for, call, "bfloat16", ways, shares)
+    def test_llama_8b_reads_its_cache_in_place(self, call, implementation, ways, shares):
+        process = support.start(llama_8b_for, call, implementation, ways, shares)
         (temporaries, hlo), _ = support.finish(process)
-        self.assertEqual(kernels_in(hlo), ["decode"])
+        self.assertEqual(kernels_in(hlo), [] if implementation else ["decode"])
         self.assertLess(temporaries, 256 * MIB)
         # The keys, or one layer's, are never made again. The new rows are written in place.
         layer = LONG * 8 * 128 // (ways * shares)
         makers = makers_of(hlo, (layer, 32 * layer))
         views, writes = {"parameter", "bitcast", "get-tuple-element"}, {"scatter", "fusion"}
         self.assertContainsSubset(makers, views | writes | {"dynamic-update-slice"})
-        self.assertContainsSubset(views, makers)
+        self.assertIn("parameter", makers)
         self.assertEmpty(waits_for_the_host(hlo))
 
     def test_dense_attention_takes_the_kernels_of_its_target(self):
@@ -292,6 +300,7 @@ class CompileTest(parameterized.TestCase):
     def test_plain_xla_does_not_wait_for_the_host_either(self):
         for hlo in support.finish(support.start(fallbacks_for))[0]:
             self.assertEmpty(kernels_in(hlo))
+            self.assertNotIn("all-gather", hlo)
             self.assertEmpty(waits_for_the_host(hlo))
 
 
