@@ -217,7 +217,10 @@ class _Consumer:
         # It needs a result that is not the one in flight, and registers to keep the scores in.
         is_lazy, dtype = self.strips > 1 and self.keys.shape[1] <= 64, queries.dtype
         has_biases = self.work.refs.biases is not None
-        starts_from_biases = has_biases and self.scale.cap is None and not ring.interpret
+        # A lazy softmax is bound by its exponentials, between which adding the biases is free.
+        starts_from_biases = (
+            has_biases and self.scale.cap is None and not (ring.interpret or is_lazy)
+        )
 
         def overlapped(scores_acc: Ref, result_acc: Ref) -> tuple[jax.Array, ...]:
             # The interpreter cannot store to an accumulator, so there the result is added after.
@@ -242,8 +245,11 @@ class _Consumer:
                 # the registers that the matmul is still reading, and ptxas would serialise matmuls.
                 weighed = (weights.astype(dtype) if self.strips > 1 else weights, *per_row)
             weighed = lax.optimization_barrier(weighed)
-            # Either is a branch, which keeps ptxas from moving the next wait above the softmax.
-            ring.branch(tile) if strip else ring.acquire(tile + 1)
+            # A branch keeps ptxas from moving the next wait above the softmax. A lazy one has one.
+            if strip == 0:
+                ring.acquire(tile + 1)
+            elif not is_lazy:
+                ring.branch(tile)
             return result_acc[...] + before.result if ring.interpret else result_acc[...], *weighed
 
         plgpu.barrier_wait(self.turns.at[me])

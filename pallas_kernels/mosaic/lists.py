@@ -7,7 +7,7 @@ has a first entry, and a thread block starts at the tile that holds its first ro
 
 A sampled stripe has a *bias*, the log of its weight. The biases travel with the keys, and are what
 the sums of `Q @ K` start from, so they cost no instruction for each score. A soft cap must come
-first, so under one they are added afterwards.
+first, so under one they are added afterwards. So they are in Hopper's lazy softmax.
 """
 
 import functools
