@@ -122,7 +122,8 @@ class FidelityTest(absltest.TestCase):
         tokens = support.random_tokens(900)
         scores = Judge(tiny(), tokens, Store(support.scratch(self), tiny())).fully()
         logits = [
-            np.float64(m(tokens[None])[0, 225:]) for m in (tiny(), tiny().with_attention(None))
+            np.float64(m(tokens[None], lookahead=True)[0, 225:])
+            for m in (tiny(), tiny().with_attention(None))
         ]
         sparse, dense = (x - np.log(np.exp(x).sum(1, keepdims=True)) for x in logits)
         kl = (np.exp(dense) * (dense - sparse)).sum(1).mean()

@@ -56,12 +56,13 @@ class GradientTest(parameterized.TestCase):
         features = {"segment_ids": IDS, "logits_soft_cap": cap, "query_seq_lengths": [600, 555]}
         given = (*ARRAYS, jnp.array([5.0, 8.0]))
         stripes = select_stripes(
-            *ARRAYS[:2], config=config, sink_logits=given[3], lookahead=False, **features
+            *ARRAYS[:2], config=config, sink_logits=given[3], lookahead=True, **features
         )
         self.assertLess(stripes.density.max(), 0.95)
 
         def ours(query, key, value, logits):
             options = {"config": config, "sink_logits": logits, "return_residual": True}
+            options["lookahead"] = True
             return loss_of(*anchor_attention(query, key, value, **options, **features))
 
         def exact(query, key, value, logits):

@@ -44,7 +44,7 @@ def killed_while_saving_step_5(*words):
     replace = Path.replace
 
     def replace_or_die(staged, path):
-        if staged.name == tuned.TUNED and tuned.notes(staged)["steps_done"] == 5:
+        if path.name == tuned.TUNED and tuned.notes(staged)["steps_done"] == 5:
             signal.raise_signal(signal.SIGKILL)
         return replace(staged, path)
 
