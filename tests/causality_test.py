@@ -154,6 +154,15 @@ class ModelTest(parameterized.TestCase):
             # A shorter one runs in other shapes, so it rounds otherwise; but on the same stripes.
             np.testing.assert_allclose(cut.logprobs, first.logprobs[:position], atol=1e-4)
 
+    def test_past_long_ropes_switch_a_longer_continuation_keeps_the_stripes(self):
+        rope = {"rope_type": "longrope", "short_factor": [1] * 4, "long_factor": [2] * 4}
+        rope |= {"factor": 8, "original_max_position_embeddings": 512}
+        overrides = {"rope_scaling": rope}
+        model = Llama.from_pretrained(support.tiny_folder(), "float32", CONFIG, None, overrides)
+        tokens = support.random_tokens(630)
+        short, long = score(model, tokens[:500], [tokens[500:-1], tokens[500:]])
+        np.testing.assert_allclose(short.logprobs, long.logprobs[:-1], atol=1e-4)
+
     def test_a_texts_scores_are_those_of_its_logits(self):
         tokens = support.random_tokens(2, 700)
         logprobs = jax.nn.log_softmax(tiny()(tokens)[0, :-1])

@@ -229,6 +229,16 @@ class FeatureTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "cached keys no longer fit"):
             run(x[:, 200:400], cache=run(x[:, :200], cache=layer.init_cache(1, 520))[1])
 
+    def test_decoding_keeps_a_nan_in_its_segment(self):
+        layer = AnchorAttention(4, 32, config=None, rngs=nnx.Rngs(0))
+        run = functools.partial(layer, segment_ids=np.repeat([[0, 1]], 8, 1))
+        x = X[:1, :9].copy()
+        x[0, 3] = np.nan
+        _, cache = run(x[:, :7], cache=layer.init_cache(1, 16))
+        y, _ = run(x[:, 7:], cache=cache, decode=True)
+        self.assertTrue(np.isnan(y[0, 0]).all())
+        assert_close(y[:, 1:], layer(x[:, 8:]))
+
     def test_sink_logits_are_learnt(self):
         layer = AnchorAttention(4, 32, config=SPARSE, sink_logits=np.zeros(4), rngs=nnx.Rngs(0))
         slopes = nnx.grad(lambda layer: jnp.square(layer(X)).mean())(layer)

@@ -297,9 +297,11 @@ class AnchorAttention(nnx.Module):
         scoring = checks.checked_scoring(query, None, self.logits_soft_cap, logits)
         is_dense = self.config is None and attend_with is None
         is_in_place = is_dense and axis is None and self._product_dtype is None
-        if decode and cache is not None:
+        # Rows of several segments need the op's quarantine, which decoding does without.
+        may_mix = segments is not None and x.shape[1] > 1
+        if decode and cache is not None and not may_mix:
             out = attend_to_cache(query, cache, layer, mask, scoring, axis, self.implementation)  # type: ignore[arg-type]
-        elif is_in_place and cache is not None and not mask.starts_at_zero:
+        elif cache is not None and (decode or (is_in_place and not mask.starts_at_zero)):
             arrays, within = (query, cache.keys, cache.values), _within(mask, cache.capacity)
             out = dense_attention(*arrays, within, self.implementation, scoring, layer)  # type: ignore[arg-type]
         else:

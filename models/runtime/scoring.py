@@ -128,12 +128,13 @@ class Scorer:
     ) -> list[tuple[np.ndarray, np.ndarray]]:
         """By chunk: each token's log-probability after the first, and if it was the likeliest."""
         model, rows, before = self._model, continuation[:-1], len(prefilled.prompt)
-        if len(rows) <= group_of(model):
+        after = before + len(rows)
+        is_run_again = self._is_run_again(before, after)
+        if len(rows) <= group_of(model) and not is_run_again:
             model = model.with_attention(None)  # A call's first rows keep every key anyway.
         given = prompts.aligned(model.config, [rows], None)
 
-        after = before + len(rows)
-        if after > prefilled.layout.capacity or self._is_run_again(before, after):
+        if after > prefilled.layout.capacity or is_run_again:
             chunks, _ = self._run.chunks(model, *given, prefilled.cache.copy(), continuation[-1])
         else:
             self._latest = None
