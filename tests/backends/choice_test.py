@@ -22,7 +22,7 @@ from anchor_jax import anchor_attention, backends
 from anchor_jax.backends import agreement, choice, toolchain, trial
 from anchor_jax.backends.records import Records
 from anchor_jax.system import processes
-from anchor_jax.testing import selftest, verify
+from anchor_jax.testing import few_rows, selftest, verify
 from tests import support
 
 SHAPE = backends.Shape(jnp.bfloat16, 64, 4, 4096)
@@ -163,6 +163,9 @@ def child_on_a_mock_gpu():
         mask, density, out, *rest = right(*arguments[:7], "xla", *arguments[8:])
         return mask, density, out * (1.1 if trouble == "wrong" else 1), *rest
 
+    def decode(*arguments, implementation, right=few_rows.attend_to_cache):
+        return right(*arguments) * (1.1 if trouble == "wrong decoding" else 1)
+
     def compile_it():
         print("{\n  a compiler's dump")
         if trouble == "full disk":
@@ -170,7 +173,7 @@ def child_on_a_mock_gpu():
         time.sleep(600 * (trouble == "slow compile"))
 
     run.lower = lambda *_: mock.Mock(compile=compile_it)
-    verify._run, selftest._start_on = run, start
+    verify._run, few_rows.attend_to_cache, selftest._start_on = run, decode, start
     selftest.HANG_SECONDS = 0.2 if trouble in ("hang", "slow compile") else 300
     selftest.main()
 
@@ -211,6 +214,7 @@ class FirstUseTest(parameterized.TestCase):
 
     @parameterized.parameters(
         ("wrong", "the output is off by 0.1"),
+        ("wrong decoding", "decoding is off by 0.1"),
         ("hang", "a kernel hung"),
         ("bad address", "ILLEGAL_ADDRESS"),
         ("crash", "exit status -11"),

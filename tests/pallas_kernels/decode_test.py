@@ -12,7 +12,7 @@ from absl.testing import absltest, parameterized
 
 from anchor_jax import AnchorConfig, backends
 from anchor_jax.bench.measure import memory_of
-from anchor_jax.bench.model import LLAMA_8B
+from anchor_jax.bench.random_weights import LLAMA_8B
 from anchor_jax.core.mask import Mask
 from anchor_jax.core.scoring import Scoring
 from anchor_jax.models import KVCache, Llama, parallel
