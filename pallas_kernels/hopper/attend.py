@@ -236,6 +236,7 @@ class _Consumer:
                 scores += self._biases(tile)
             if masked:
                 scores = self.work.masked(scores, row, tile)
+            weighed: tuple[jax.Array, ...]
             if is_lazy:
                 weights, new = lazy.update(scores, mine, self.scale.factor, dtype, ring.interpret)
                 weighed = (weights, *new)

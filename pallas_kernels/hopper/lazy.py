@@ -44,13 +44,16 @@ def update(
         total = strip.total * decay + weights.sum(axis=1)
         return weights.astype(dtype), Strip(strip.result * decay[:, None], top, total)
 
-    layouts = (MATRIX, MATRIX, PER_ROW, PER_ROW)
-    dtypes = (dtype, jnp.float32, jnp.float32, jnp.float32)
-    shapes = (x.shape for x in (scores, *strip))
+    def type_of(x: jax.Array, layout: Any) -> Any:
+        return plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout)
 
-    @plgpu.inline_mgpu(
-        arg_types=layouts, return_type=tuple(map(plgpu.ShapeDtypeStruct, shapes, dtypes, layouts))
+    layouts = (MATRIX, PER_ROW, PER_ROW)  # Of a strip.
+    results = (
+        plgpu.ShapeDtypeStruct(scores.shape, jnp.dtype(dtype), MATRIX),
+        *map(type_of, strip, layouts),
     )
+
+    @plgpu.inline_mgpu(arg_types=(MATRIX, *layouts), return_type=results)
     def step(_: Any, scores: Any, result: Any, top: Any, total: Any) -> tuple[Any, ...]:
         def weighed(top: Any) -> tuple[Any, Any]:
             weights = _exponents(scores, top, factor).exp2(approx=True)

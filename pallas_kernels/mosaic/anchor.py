@@ -80,8 +80,9 @@ def score_anchors(
         block = Block(group.offset, first, jnp.minimum(group.say_stop, first + BLOCK))
         kv_head = div(head, shared)
         place = (batch, kv_head, div(index, step), rem(head, shared), rem(index, step))
-        outs = Anchored(*(ref.at[place] for ref in refs[:-3]))
-        work = _Work(given, batch, kv_head, group, block, *refs[-3:], options)
+        *out_refs, queries, ring, scratch = refs
+        outs = Anchored(*(ref.at[place] for ref in out_refs))
+        work = _Work(given, batch, kv_head, group, block, queries, ring, scratch, options)
 
         @pl.when(block.is_live & (group.high > group.low))
         def _() -> None:

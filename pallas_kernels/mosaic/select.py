@@ -205,6 +205,7 @@ class _Sweep:
         def margins_of(test: jax.Array | int, sums: list[jax.Array]) -> jax.Array:
             estimates, mine = functools.reduce(jnp.add, sums), pl.ds(test * total, total)
             if self.cap is not None:
+                assert tests.offsets is not None
                 estimates += _per_column(tests.offsets.at[tile, mine])
                 estimates = self.cap * jnp.tanh(estimates * (1 / self.cap))
             margins = estimates - _per_column(tests.thresholds.at[tile, mine])
