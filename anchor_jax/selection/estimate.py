@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.layout import Layout, with_layout_constraint
 
 from anchor_jax.core.scoring import Scoring
 from anchor_jax.pallas_kernels.blocks import BLOCK, pad_to
@@ -55,14 +54,12 @@ def moments_of(key: jax.Array, segments: jax.Array | None = None) -> Moments:
     centred = whole - origin[..., None, :, :]
     if segments is not None:
         centred = jnp.where(ids >= low[..., None], centred, 0)
-    # Or XLA's GPU compiler writes all of it out, transposed, before it takes the sums.
-    centred = with_layout_constraint(centred, Layout(tuple(range(centred.ndim))))
 
     def join(a: Any, b: Any) -> Any:
         return b[0], jnp.where(a[0] == b[0], a[1] + b[1], b[1])
 
     def means(x: jax.Array) -> jax.Array:
-        axis, sums = key.ndim - 3, x.sum(-3)
+        axis, sums = key.ndim - 3, _block_sums(x)
         if segments is None:
             sums = jnp.cumsum(jnp.where(ids[:, 0] >= low, sums, 0), axis)
         else:
@@ -72,6 +69,18 @@ def moments_of(key: jax.Array, segments: jax.Array | None = None) -> Moments:
     centre = means(centred)
     variance = jnp.maximum(means(jnp.square(centred)) - jnp.square(centre), 0)
     return Moments(jnp.broadcast_to(origin, centre.shape), centre, variance)
+
+
+def _block_sums(x: jax.Array) -> jax.Array:
+    """[..., blocks, 128, K, D] to [..., blocks, K, D]."""
+
+    # For a plain sum, XLA's GPU compiler would first write all of `x` out, transposed.
+    def by_windows(x: jax.Array) -> jax.Array:
+        rows = lax.collapse(x, x.ndim - 4, x.ndim - 2)
+        window = (*[1] * (rows.ndim - 3), BLOCK, 1, 1)
+        return lax.reduce_window(rows, 0.0, lax.add, window, window, "VALID")
+
+    return lax.platform_dependent(x, cpu=lambda x: x.sum(-3), default=by_windows)
 
 
 def entries_for(high: jax.Array) -> jax.Array:
