@@ -117,7 +117,7 @@ class BackendSuite:
         self.assertLess(counts.max(), 1024 - 256)
 
     def test_variance_rule(self):
-        self.assert_sparse_over_several_tiles(self.verify(self.inputs()))
+        self.assert_sparse_over_several_tiles(self.verify(self.inputs(), self.with_theta(8.3)))
 
     def test_mean_rule(self):
         config = AnchorConfig(rule="mean", theta=8.3, step=3)
