@@ -81,7 +81,7 @@ def anchor(strip: Strip, rule: str, anchored: bool = True, in_blocks: bool = Fal
     weights, level, _ = Blocks.of(
         strip.query[strip.start : strip.stop].reshape(STEP, BLOCK, 1, -1),
         jnp.ones((STEP, BLOCK), bool),
-        Moments(centre, *jnp.zeros((2, len(centre)))),
+        Moments(centre[None], *jnp.zeros((2, 1, len(centre)))),
         Scoring(1.0),  # The query is scaled already.
     ).pooled(RULES[rule], anchors.reshape(STEP, BLOCK, 1) * anchored)
     keys = strip.key[: strip.stop] - centre

@@ -150,7 +150,7 @@ class BenchmarksTest(absltest.TestCase):
 
     def test_stripes_that_flip_are_counted_and_change_the_slope(self):
         model = Llama.from_pretrained(
-            support.tiny_folder(), attention=AnchorConfig(theta=3.0), bits=4
+            support.tiny_folder(), attention=AnchorConfig(theta=3.0, step=1), bits=4
         )
         (row,) = stripe_flips.slopes(model, support.random_tokens(1025).tolist(), 1)
         self.assertBetween(row["flipped"], 1e-5, 0.1)
