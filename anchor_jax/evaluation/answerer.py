@@ -4,8 +4,7 @@ from anchor_jax.models import Llama
 from anchor_jax.models.runtime import prompts
 from anchor_jax.models.runtime.generation import Generation, Request
 from anchor_jax.models.runtime.prefill import Prefill
-from anchor_jax.models.runtime.prefix import Prefix, chunk_for, common_start
-from anchor_jax.pallas_kernels.blocks import BLOCK
+from anchor_jax.models.runtime.prefix import Prefix, body_of, chunk_for, common_start
 
 
 def capacity_for(model: Llama, prompt: list[int], request: Request) -> int:
@@ -34,7 +33,7 @@ class Answerer:
         chunk = chunk_for(self.model, capacity)
         if capacity != self._prefix.prefill.max_length:
             self._prefix = Prefix(self.model, Prefill(max_length=capacity, chunk_size=chunk))
-        body = prompt[: max(len(prompt) - BLOCK, 0) // chunk * chunk]
+        body = body_of(prompt, chunk)
 
         shared = common_start(self._prefix.tokens[: len(self._body)], body) // chunk * chunk
         if shared <= (self.model.config.rope.switch or 0):

@@ -49,7 +49,7 @@ def moments_of(key: jax.Array, segments: jax.Array | None = None) -> Moments:
         origin = key[..., BLOCK : 2 * BLOCK, :, :].astype(jnp.float32).sum(-3, keepdims=True)
     else:
         low = jnp.take(segments, ids[:, -1], -1, mode="clip") + BLOCK
-        origin = jnp.take_along_axis(whole.sum(-3), low // BLOCK, -3, mode="clip")
+        origin = jnp.take_along_axis(_block_sums(whole), low // BLOCK, -3, mode="clip")
     origin = jnp.where(jnp.isfinite(origin), origin / BLOCK, 0)
     centred = whole - origin[..., None, :, :]
     if segments is not None:

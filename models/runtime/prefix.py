@@ -34,6 +34,11 @@ def chunk_for(model: Llama, length: int) -> int:
     return group_of(model) * max(2, prompts.bucket(length) // (16 * group_of(model)))
 
 
+def body_of(prompt: list[int], chunk_size: int) -> list[int]:
+    """Its whole chunks before the dense last block. Prompts may share the prefill of those."""
+    return prompt[: max(len(prompt) - BLOCK, 0) // chunk_size * chunk_size]
+
+
 class Prefix:
     """Whenever it is interrupted, its cache holds the first `cache.lengths` of `_given()`.
 

@@ -14,7 +14,7 @@ from anchor_jax.core.cache import KVCache
 from anchor_jax.models.decoder.llama import Llama
 from anchor_jax.models.runtime import prompts
 from anchor_jax.models.runtime.prefill import Prefill
-from anchor_jax.models.runtime.prefix import chunk_for, common_start, group_of
+from anchor_jax.models.runtime.prefix import body_of, chunk_for, common_start, group_of
 from anchor_jax.pallas_kernels.blocks import BLOCK
 
 
@@ -45,10 +45,6 @@ class _Layout(NamedTuple):
 
     capacity: int
     chunk_size: int
-
-    def body(self, length: int) -> int:
-        """The tokens that go in whole chunks, before the dense end. Prompts may share those."""
-        return max(length - BLOCK, 0) // self.chunk_size * self.chunk_size
 
 
 class _Prefilled(NamedTuple):
@@ -100,7 +96,7 @@ class Scorer:
         )
         cache, shared = self._take_shared(prompt, layout)
 
-        body = layout.body(len(prompt))
+        body = len(body_of(prompt, layout.chunk_size))
         run = Prefill(max_length=layout.capacity, is_whole=False)
         for first in range(shared, body, layout.chunk_size):
             chunk = prompt[first : first + layout.chunk_size]
@@ -117,8 +113,9 @@ class Scorer:
         latest, self._latest = self._latest, None
         if latest is None or latest.layout != layout:
             return None, 0
-        alike = common_start(latest.prompt, prompt) // layout.chunk_size * layout.chunk_size
-        shared = min(alike, layout.body(len(latest.prompt)), layout.body(len(prompt)))
+        chunk = layout.chunk_size
+        alike = common_start(body_of(latest.prompt, chunk), body_of(prompt, chunk))
+        shared = alike // chunk * chunk
         if not shared or self._is_run_again(shared, len(latest.prompt)):
             return None, 0
         return latest.cache.truncate(shared), shared

@@ -64,7 +64,7 @@ def update(
         branch = scf.IfOp(_is_any_large(added), [x.type for x in _flat(hopeful)], has_else=True)
         with ir.InsertionPoint(branch.then_block):
             highest = scores.reduce("max", 1) * factor
-            new_top = (_row_maxima(added) > _LARGE).select(highest, top)
+            new_top = (sums.over_rows(added, arith.maximumf) > _LARGE).select(highest, top)
             decay = (top - new_top).exp2(approx=True)
             decayed = result * decay.broadcast_in_dim(result.shape, (0,), result.layout)
             scf.yield_(_flat((*weighed(new_top), decayed, new_top, total * decay)))
@@ -88,17 +88,6 @@ def _exponents(scores: Any, top: Any, factor: float) -> Any:
     pairs = zip(scores.registers.flat, lowered.registers.flat, strict=True)
     fused = [math.fma(score, like(score, factor), less) for score, less in pairs]
     return compat.with_registers(scores, np.array(fused, object))
-
-
-def _row_maxima(added: Any) -> Any:
-    """Over the four threads of each row."""
-    maxima = []
-    for register in added.registers.flat:
-        most = vector.extract(register, [], [0])
-        for distance in (1, 2):
-            most = arith.maximumf(most, utils.shfl_bfly(most, distance))
-        maxima.append(vector.broadcast(register.type, most))
-    return compat.with_registers(added, np.array(maxima, object))
 
 
 def _is_any_large(added: Any) -> Any:

@@ -124,17 +124,19 @@ def joined(shares: jax.Array, interpret: bool) -> jax.Array:
         return shares
     result = plgpu.ShapeDtypeStruct(shares.shape, shares.dtype, PER_ROW)
 
-    @plgpu.inline_mgpu(arg_types=(PER_ROW,), return_type=result)
-    def join(_: Any, shares: Any) -> Any:
-        each = (vector.extract(share, [], [0]) for share in shares.registers.flat)
-        return _as(shares, [_over_lanes(share, (1, 2)) for share in each])
-
-    return join(shares)
+    join = plgpu.inline_mgpu(arg_types=(PER_ROW,), return_type=result)
+    return join(lambda _, shares: over_rows(shares, arith.addf))(shares)
 
 
-def _over_lanes(value: Any, distances: tuple[int, ...]) -> Any:
+def over_rows(shares: Any, combine: Any) -> Any:
+    """In inline code: combines the shares of the four threads of each row."""
+    each = (vector.extract(share, [], [0]) for share in shares.registers.flat)
+    return _as(shares, [_over_lanes(share, (1, 2), combine) for share in each])
+
+
+def _over_lanes(value: Any, distances: tuple[int, ...], combine: Any = arith.addf) -> Any:
     for distance in distances:
-        value = arith.addf(value, utils.shfl_bfly(value, distance))
+        value = combine(value, utils.shfl_bfly(value, distance))
     return value
 
 
