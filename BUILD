@@ -20,7 +20,10 @@ py_library(
     name = "test_support",
     testonly = True,
     srcs = glob(
-        ["tests/**/*.py"],
+        [
+            "studies/*.py",
+            "tests/**/*.py",
+        ],
         exclude = ["tests/**/*_test.py"],
     ),
     data = glob([

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from anchor_jax.core.cache import KVCache
+from anchor_jax.cache.kv_cache import KVCache
 from anchor_jax.core.stripes import Stripes
 from anchor_jax.op.attention import anchor_attention, select_stripes
 from anchor_jax.selection.config import AnchorConfig

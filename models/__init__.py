@@ -1,6 +1,6 @@
 """Long-context decoders in Flax NNX, with sparse prefill."""
 
-from anchor_jax.core.cache import KVCache
+from anchor_jax.cache.kv_cache import KVCache
 from anchor_jax.models.calibration import Calibration
 from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.conversation import Conversation

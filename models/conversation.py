@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from anchor_jax.core import cache as caches
-from anchor_jax.core import cache_file
+from anchor_jax.cache import kv_cache as caches
+from anchor_jax.cache import cache_file
 from anchor_jax.models.decoder.llama import Llama
 from anchor_jax.models.messages import Message, Messages
 from anchor_jax.models.runtime.generation import Generation, Request, finished

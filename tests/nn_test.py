@@ -8,7 +8,7 @@ from absl.testing import absltest, parameterized
 from flax import nnx
 
 from anchor_jax import AnchorAttention, AnchorConfig, anchor_attention
-from anchor_jax.core import rotary
+from anchor_jax.nn import rotary
 from anchor_jax.models import Llama
 from tests import support
 

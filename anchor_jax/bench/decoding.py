@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from anchor_jax.bench import measure
-from anchor_jax.core.cache import KVCache
+from anchor_jax.cache.kv_cache import KVCache
 from anchor_jax.models import Llama
 from anchor_jax.models.decoder import long_rope
 from anchor_jax.models.decoder.experts import Experts

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from anchor_jax import backends
 from anchor_jax.backends.tasks import FewRows
-from anchor_jax.core.cache import KVCache
+from anchor_jax.cache.kv_cache import KVCache
 from anchor_jax.core.mask import Mask
 from anchor_jax.core.online_softmax import Softmax
 from anchor_jax.core.scoring import Scoring

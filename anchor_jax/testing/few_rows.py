@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from anchor_jax.backends import Implementation
-from anchor_jax.core.cache import KVCache
+from anchor_jax.cache.kv_cache import KVCache
 from anchor_jax.core.mask import Mask
 from anchor_jax.core.scoring import Scoring
 from anchor_jax.op.decoding import attend_to_cache

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from anchor_jax.core.cache import KVCache
+from anchor_jax.cache.kv_cache import KVCache
 from anchor_jax.core.mask import Mask
 from anchor_jax.models import parallel
 from anchor_jax.models.calibration import Calibration

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from anchor_jax.backends import Implementation
-from anchor_jax.core.cache import KVCache
+from anchor_jax.cache.kv_cache import KVCache
 from anchor_jax.models import parallel
 from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.decoder.experts import Experts

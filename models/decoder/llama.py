@@ -18,7 +18,7 @@ from jax.typing import DTypeLike
 
 from anchor_jax import backends
 from anchor_jax.backends import Implementation
-from anchor_jax.core.cache import KVCache
+from anchor_jax.cache.kv_cache import KVCache
 from anchor_jax.models import calibration, tokenizer
 from anchor_jax.models.calibration import Calibration, Setting, config_of
 from anchor_jax.models.config import LlamaConfig, token_ids

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from anchor_jax.core.cache import KVCache
+from anchor_jax.cache.kv_cache import KVCache
 
 type History = tuple[Any, Any]  # The tokens, int32 [B, switch], and the side, bool [B].
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from anchor_jax.core.cache import KVCache
+from anchor_jax.cache.kv_cache import KVCache
 from anchor_jax.core.geometry import ceil_div
 from anchor_jax.models import parallel
 from anchor_jax.models.config import LlamaConfig

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from anchor_jax.core.cache import KVCache, check_alive
+from anchor_jax.cache.kv_cache import KVCache, check_alive
 from anchor_jax.core.geometry import ceil_div
 from anchor_jax.models import parallel
 from anchor_jax.models.calibration import warn_if_longer

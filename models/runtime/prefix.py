@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from anchor_jax.core.cache import KVCache
+from anchor_jax.cache.kv_cache import KVCache
 from anchor_jax.models.calibration import config_of
 from anchor_jax.models.decoder.llama import Llama
 from anchor_jax.models.runtime import cache as caches

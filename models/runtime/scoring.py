@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from anchor_jax.core.cache import KVCache
+from anchor_jax.cache.kv_cache import KVCache
 from anchor_jax.models.decoder.llama import Llama
 from anchor_jax.models.runtime import prompts
 from anchor_jax.models.runtime.prefill import Prefill

@@ -11,7 +11,8 @@ from absl.testing import absltest
 
 from anchor_jax import AnchorConfig, backends
 from anchor_jax.backends.records import Records
-from anchor_jax.bench import balance, decoding, lone_keys, measure, op, report
+from anchor_jax.bench import decoding, measure, op, report
+from studies import balance, lone_keys
 from anchor_jax.models import Llama
 from anchor_jax.selection.config import with_defaults
 from anchor_jax.system import processes, progress

@@ -15,7 +15,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 from anchor_jax import AnchorConfig
-from anchor_jax.core.cache import KVCache
+from anchor_jax.cache.kv_cache import KVCache
 from anchor_jax.models import Calibration, Llama
 from anchor_jax.models.weights import saving
 from anchor_jax.system import files, plotting, staging, tensors

@@ -9,7 +9,7 @@ import tokenizers
 from absl.testing import absltest
 
 from anchor_jax import AnchorConfig
-from anchor_jax.bench import sentiment, stripe_flips
+from studies import sentiment, stripe_flips
 from anchor_jax.models import Llama, Tokenizer
 from anchor_jax.models.calibration import made_for
 from anchor_jax.models.decoder.llama import with_weights

@@ -1,4 +1,4 @@
-"""Whether training with lookahead reads the future: python -m anchor_jax.bench.leak [THETA]
+"""Whether training with lookahead reads the future: python -m studies.leak [THETA]
 
 The tokens are independent and uniform, so no causal model's loss can fall below their entropy.
 An infinite theta, which drops nothing, is the control.

@@ -1,4 +1,4 @@
-"""What no lookahead costs: python -m anchor_jax.bench.causal MODEL TOKENS [FILE]
+"""What no lookahead costs: python -m studies.causal MODEL TOKENS [FILE]
 
 It compares a whole pass under the default config, with no lookahead, with a dense one in float32.
 """

@@ -1,6 +1,6 @@
 """What stripes that flip between a step's two evaluations do to the measured slope.
 
-python -m anchor_jax.bench.stripe_flips MODEL TOKENS DIRECTIONS
+python -m studies.stripe_flips MODEL TOKENS DIRECTIONS
 """
 
 import json

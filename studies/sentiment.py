@@ -1,4 +1,4 @@
-"""Compares ways to tune on two-label sentiment: `python -m anchor_jax.bench.sentiment`.
+"""Compares ways to tune on two-label sentiment: `python -m studies.sentiment`.
 
 Each line of a TSV file is a sentence, a tab, and 0 (negative) or 1 (positive), as in SST-2.
 """

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from anchor_jax.core import cache_file
+from anchor_jax.cache import cache_file
 from anchor_jax.core.mask import Mask
 
 

@@ -1,4 +1,4 @@
-"""How evenly devices would share a prefill: python -m anchor_jax.bench.balance MODEL [FILE]
+"""How evenly devices would share a prefill: python -m studies.balance MODEL [FILE]
 
 It counts attended pairs on one device. Devices meet after each layer, so a figure is the sum over
 the layers of the busiest device's pairs, over that of the mean.

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from anchor_jax.core import identity
+from anchor_jax.cache import identity
 from anchor_jax.system import tensors
 
 _FORMAT, _VERSION = "anchor-jax cache", "2"

@@ -1,6 +1,6 @@
 """How often selection loses a far key that holds over a fifth of one row's attention.
 
-python -m anchor_jax.bench.lone_keys MODEL TOKENS [FILE]
+python -m studies.lone_keys MODEL TOKENS [FILE]
 
 It counts in every head of every layer, on a dense pass's activations, in every 16th group.
 """

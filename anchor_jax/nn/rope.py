@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from anchor_jax.core import rotary
+from anchor_jax.nn import rotary
 
 ORIGINAL = "original_max_position_embeddings"
 # For each type, the parameters that it needs and those that it may have.
