@@ -4,8 +4,8 @@ from anchor_jax.cache.kv_cache import KVCache
 from anchor_jax.models.calibration import Calibration
 from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.conversation import Conversation
-from anchor_jax.models.decoder.llama import Llama
 from anchor_jax.models.runtime.generation import Generation, generate, stream
+from anchor_jax.models.runtime.llama import Llama
 from anchor_jax.models.runtime.sampling import checkpoint_sampling
 from anchor_jax.models.runtime.scoring import Score, score
 from anchor_jax.models.tokenizer import Tokenizer

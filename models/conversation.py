@@ -11,11 +11,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from anchor_jax.cache import kv_cache as caches
 from anchor_jax.cache import cache_file
-from anchor_jax.models.decoder.llama import Llama
+from anchor_jax.cache import kv_cache as caches
 from anchor_jax.models.messages import Message, Messages
 from anchor_jax.models.runtime.generation import Generation, Request, finished
+from anchor_jax.models.runtime.llama import Llama
 from anchor_jax.models.runtime.prefill import Prefill
 from anchor_jax.models.runtime.prefix import Prefix, common_start
 from anchor_jax.models.tokenizer import Tokenizer

@@ -8,7 +8,7 @@ from absl.testing import absltest, parameterized
 from flax import nnx
 
 from anchor_jax.models import Llama
-from anchor_jax.models.decoder.llama import weights_of
+from anchor_jax.models.runtime.llama import weights_of
 from tests import support
 
 

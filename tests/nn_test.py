@@ -8,8 +8,8 @@ from absl.testing import absltest, parameterized
 from flax import nnx
 
 from anchor_jax import AnchorAttention, AnchorConfig, anchor_attention
-from anchor_jax.nn import rotary
 from anchor_jax.models import Llama
+from anchor_jax.nn import rotary
 from tests import support
 
 DENSE, SPARSE = AnchorConfig(theta=np.inf, step=1), AnchorConfig(theta=3.0, step=1)

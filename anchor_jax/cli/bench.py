@@ -19,8 +19,8 @@ from anchor_jax.cli import options
 from anchor_jax.evaluation import texts
 from anchor_jax.models import Llama
 from anchor_jax.models.config import LlamaConfig
-from anchor_jax.models.decoder.llama import checked_dtype
 from anchor_jax.models.runtime import prompts
+from anchor_jax.models.runtime.llama import checked_dtype
 from anchor_jax.selection.config import AnchorConfig, with_defaults
 from anchor_jax.system import cluster, hardware, plotting, processes, progress
 

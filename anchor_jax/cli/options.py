@@ -16,8 +16,8 @@ from anchor_jax import backends
 from anchor_jax.models import Llama, Tokenizer
 from anchor_jax.models.calibration import Calibration, Setting, check_shape
 from anchor_jax.models.config import LlamaConfig
-from anchor_jax.models.decoder.llama import checked_dtype, read_config
 from anchor_jax.models.hub import Source
+from anchor_jax.models.runtime.llama import checked_dtype, read_config
 from anchor_jax.models.weights import checkpoint
 from anchor_jax.models.weights.quantized import BITS
 from anchor_jax.op.checks import DTYPES

@@ -13,7 +13,7 @@ from typing import Any
 
 from anchor_jax.cli import options
 from anchor_jax.models.calibration import Calibration, warn_if_longer
-from anchor_jax.models.decoder.llama import checked_dtype
+from anchor_jax.models.runtime.llama import checked_dtype
 from anchor_jax.models.tokenizer import end_of_turn
 from anchor_jax.models.weights import tuned
 from anchor_jax.system import progress

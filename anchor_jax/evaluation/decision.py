@@ -10,7 +10,7 @@ import numpy as np
 from anchor_jax.evaluation import fidelity, haystacks
 from anchor_jax.evaluation.store import Store
 from anchor_jax.models import Llama, parallel
-from anchor_jax.models.decoder.llama import weights_of, with_weights
+from anchor_jax.models.runtime.llama import weights_of, with_weights
 from anchor_jax.models.weights import checkpoint
 from anchor_jax.models.weights.quantized import Quantized
 from anchor_jax.system import progress

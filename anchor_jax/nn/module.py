@@ -14,12 +14,11 @@ from jax.typing import ArrayLike, DTypeLike
 from anchor_jax import backends
 from anchor_jax.backends import Implementation
 from anchor_jax.cache import kv_cache as caches
-from anchor_jax.nn import rotary
 from anchor_jax.cache.kv_cache import KVCache
 from anchor_jax.core.mask import Mask
-from anchor_jax.nn.rope import Rope
 from anchor_jax.core.scoring import Scoring
-from anchor_jax.nn import long_rope
+from anchor_jax.nn import long_rope, rotary
+from anchor_jax.nn.rope import Rope
 from anchor_jax.op import checks
 from anchor_jax.op.attention import attend, limit_for
 from anchor_jax.op.decoding import attend_to_cache

@@ -11,8 +11,8 @@ from typing import Any
 import filelock
 
 from anchor_jax.models import Llama, tokenizer
-from anchor_jax.models.decoder.llama import read_config, weights_of
 from anchor_jax.models.hub import Source
+from anchor_jax.models.runtime.llama import read_config, weights_of
 from anchor_jax.models.weights import tuned
 from anchor_jax.system import files, staging
 

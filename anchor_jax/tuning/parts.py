@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from anchor_jax.models import Llama, Quantized
-from anchor_jax.models.decoder.llama import weights_of, with_weights
+from anchor_jax.models.runtime.llama import weights_of, with_weights
 from anchor_jax.models.runtime.prompts import check_count
 from anchor_jax.models.weights import checkpoint
 from anchor_jax.models.weights.checkpoint import Weights

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from anchor_jax.models import Llama, prompt_format
-from anchor_jax.models.decoder.llama import read_config
 from anchor_jax.models.hub import Source
+from anchor_jax.models.runtime.llama import read_config
 from anchor_jax.models.weights import tuned
 from anchor_jax.models.weights.checkpoint import Weights
 from anchor_jax.system import files, progress

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +13,9 @@ from anchor_jax.core.mask import Mask
 from anchor_jax.models import parallel
 from anchor_jax.models.calibration import Calibration
 from anchor_jax.models.decoder import layers, long_rope
+from anchor_jax.models.decoder.model import Decoder
 from anchor_jax.models.decoder.parts import Linear, project, scaled
 from anchor_jax.models.decoder.strategy import Strategy, sparse
-
-if TYPE_CHECKING:
-    from anchor_jax.models.decoder.llama import Llama
 
 # From position 0; after what the cache holds; or that, densely, for a few rows.
 type Mode = Literal["start", "continue", "decode"]
@@ -30,7 +28,7 @@ class Pass(NamedTuple):
 
 
 def forward(
-    model: "Llama",
+    model: Decoder,
     tokens: jax.Array,
     counts: jax.Array,
     cache: KVCache | None = None,
@@ -82,7 +80,7 @@ def _as_pytree(function: Any) -> Any:
     return function if is_one else jax.tree_util.Partial(function)
 
 
-def logits_of(model: "Llama", hidden: jax.Array) -> jax.Array:
+def logits_of(model: Decoder, hidden: jax.Array) -> jax.Array:
     """float32 [..., vocab], from a pass's hidden states."""
     head = model.embed_tokens if model.lm_head is None else model.lm_head
     logits = project(model.norm(hidden), head[...].astype(hidden.dtype), jnp.float32)
@@ -90,7 +88,7 @@ def logits_of(model: "Llama", hidden: jax.Array) -> jax.Array:
 
 
 def _on_one_device(
-    model: "Llama",
+    model: Decoder,
     tokens: jax.Array,
     counts: jax.Array,
     totals: jax.Array | None,

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,11 @@ from anchor_jax.backends import Implementation
 from anchor_jax.core.mask import Mask
 from anchor_jax.models import parallel
 from anchor_jax.models.calibration import Calibration, Setting, config_of
+from anchor_jax.models.decoder.model import Decoder
 from anchor_jax.op.attention import attend
 from anchor_jax.op.dense import dense_attention
 from anchor_jax.pallas_kernels.blocks import BLOCK
 from anchor_jax.selection.config import AnchorConfig, limit_of, with_defaults
-
-if TYPE_CHECKING:
-    from anchor_jax.models.decoder.llama import Llama
 
 
 class Strategy(NamedTuple):
@@ -40,7 +38,7 @@ def has_dense_end(setting: Setting | None) -> bool:
     return setting is not None and with_defaults(config_of(setting)).budget is not None
 
 
-def limits_of(model: "Llama", limit: Any = None) -> jax.Array:
+def limits_of(model: Decoder, limit: Any = None) -> jax.Array:
     """[layers, 1, N]: the model's theta or budgets; or `limit`, a scalar or [layers, N]."""
     if limit is None:
         setting = model.attention
@@ -51,7 +49,7 @@ def limits_of(model: "Llama", limit: Any = None) -> jax.Array:
 
 
 def sparse(
-    model: "Llama", ends: jax.Array | None = None, limit: Any = None, *, lookahead: bool = True
+    model: Decoder, ends: jax.Array | None = None, limit: Any = None, *, lookahead: bool = True
 ) -> Strategy:
     """The model's own setting, for prompts that end at `ends` [B]. It records the densities."""
     assert model.attention is not None

@@ -1,1 +1,1 @@
-"""Running a model: prompts, the cache, prefill and generation."""
+"""Running a model: `Llama`, prompts, the cache, prefill and generation."""

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 from anchor_jax.cache.kv_cache import KVCache
-from anchor_jax.models.decoder.llama import Llama
 from anchor_jax.models.runtime import prompts
 from anchor_jax.models.runtime.answer import Answer, checked_stops
+from anchor_jax.models.runtime.llama import Llama
 from anchor_jax.models.runtime.prefill import Prefill, prefill_step
 from anchor_jax.models.runtime.prompts import Tokens
 from anchor_jax.models.runtime.sampling import Sampling, sample

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from anchor_jax.models import parallel
 from anchor_jax.models.calibration import warn_if_longer
 from anchor_jax.models.decoder import long_rope
 from anchor_jax.models.decoder.forward import Mode, forward, logits_of
+from anchor_jax.models.decoder.model import Decoder
 from anchor_jax.models.decoder.strategy import has_dense_end, sparse
 from anchor_jax.models.runtime import cache as caches
 from anchor_jax.models.runtime import prompts
@@ -23,16 +24,12 @@ from anchor_jax.pallas_kernels.blocks import BLOCK
 from anchor_jax.system import cluster
 from anchor_jax.system.processes import uninterrupted
 
-if TYPE_CHECKING:
-    from anchor_jax.models.decoder.llama import Llama
-
-
 _SCORED_ROWS = 64  # Of logits at a time.
 
 
 @functools.partial(PrefillJit, static_argnames="mode", donate_argnames="cache")
 def prefill_step(
-    model: "Llama",
+    model: Decoder,
     tokens: jax.Array,
     counts: jax.Array,
     cache: KVCache,
@@ -88,7 +85,7 @@ class Prefill:
                 prompts.check_count(name, getattr(self, name))
 
     def __call__(
-        self, model: "Llama", ids: Any, counts: Any, cache: KVCache | None
+        self, model: Decoder, ids: Any, counts: Any, cache: KVCache | None
     ) -> tuple[jax.Array, KVCache]:
         """`Llama.prefill`, on what `prompts.aligned` gives."""
         (first, *rest), cache = self.chunks(model, ids, counts, cache)
@@ -98,7 +95,7 @@ class Prefill:
         return logits, cache
 
     def chunks(
-        self, model: "Llama", ids: Any, counts: Any, cache: KVCache | None, then: int | None = None
+        self, model: Decoder, ids: Any, counts: Any, cache: KVCache | None, then: int | None = None
     ) -> tuple[list[Chunk], KVCache]:
         """With `then`, the token after those of a single sequence, every next token is scored."""
         switch, is_new = model.config.rope.switch, cache is None
@@ -148,7 +145,7 @@ class Prefill:
 
 
 def _with_room(
-    model: "Llama",
+    model: Decoder,
     cache: KVCache | None,
     counts: Any,
     width: int,

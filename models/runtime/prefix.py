@@ -9,10 +9,10 @@ import numpy as np
 
 from anchor_jax.cache.kv_cache import KVCache
 from anchor_jax.models.calibration import config_of
-from anchor_jax.models.decoder.llama import Llama
 from anchor_jax.models.runtime import cache as caches
 from anchor_jax.models.runtime import prompts
 from anchor_jax.models.runtime.generation import Generation, Request
+from anchor_jax.models.runtime.llama import Llama
 from anchor_jax.models.runtime.prefill import Prefill
 from anchor_jax.pallas_kernels.blocks import BLOCK
 from anchor_jax.system.processes import uninterrupted

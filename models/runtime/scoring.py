@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 from anchor_jax.cache.kv_cache import KVCache
-from anchor_jax.models.decoder.llama import Llama
 from anchor_jax.models.runtime import prompts
+from anchor_jax.models.runtime.llama import Llama
 from anchor_jax.models.runtime.prefill import Prefill
 from anchor_jax.models.runtime.prefix import body_of, chunk_for, common_start, group_of
 from anchor_jax.pallas_kernels.blocks import BLOCK

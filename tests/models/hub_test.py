@@ -17,8 +17,8 @@ from absl.testing import absltest, parameterized
 from huggingface_hub import constants
 
 from anchor_jax.models import Llama, Tokenizer, hub
-from anchor_jax.models.decoder.llama import weights_of
 from anchor_jax.models.hub import Source
+from anchor_jax.models.runtime.llama import weights_of
 from anchor_jax.system import cluster
 from tests import support
 

@@ -17,7 +17,7 @@ from jax.sharding import AxisType
 from anchor_jax import AnchorConfig
 from anchor_jax.evaluation import fidelity
 from anchor_jax.models import KVCache, Llama, generate
-from anchor_jax.models.decoder.llama import with_weights
+from anchor_jax.models.runtime.llama import with_weights
 from anchor_jax.models.weights import checkpoint
 from anchor_jax.tuning import make_step, merge, split
 from tests import support

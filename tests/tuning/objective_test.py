@@ -9,13 +9,13 @@ import tokenizers
 from absl.testing import absltest
 
 from anchor_jax import AnchorConfig
-from studies import sentiment, stripe_flips
 from anchor_jax.models import Llama, Tokenizer
 from anchor_jax.models.calibration import made_for
-from anchor_jax.models.decoder.llama import with_weights
+from anchor_jax.models.runtime.llama import with_weights
 from anchor_jax.tuning import data, loop, merge, objective, split
 from anchor_jax.tuning.data import Example
 from anchor_jax.tuning.settings import Settings
+from studies import sentiment, stripe_flips
 from tests import support
 
 

@@ -9,8 +9,8 @@ from unittest import mock
 from absl.testing import absltest, parameterized
 
 from anchor_jax.models import Llama, Tokenizer
-from anchor_jax.models.decoder.llama import read_config
 from anchor_jax.models.hub import Source
+from anchor_jax.models.runtime.llama import read_config
 from anchor_jax.models.runtime.prefix import Prefix
 from anchor_jax.tuning import data
 from tests import support

@@ -1,6 +1,5 @@
-"""The model."""
+"""The model as its users meet it: loading, saving, logits and prefill."""
 
-import copy
 import dataclasses
 import functools
 import json
@@ -16,15 +15,13 @@ from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from anchor_jax import backends
 from anchor_jax.backends import Implementation
 from anchor_jax.cache.kv_cache import KVCache
 from anchor_jax.models import calibration, tokenizer
 from anchor_jax.models.calibration import Calibration, Setting, config_of
 from anchor_jax.models.config import LlamaConfig, token_ids
-from anchor_jax.models.decoder import products
 from anchor_jax.models.decoder.forward import forward, logits_of
-from anchor_jax.models.decoder.layers import Layers
+from anchor_jax.models.decoder.model import Decoder, check_attention
 from anchor_jax.models.decoder.parts import Linear, RMSNorm
 from anchor_jax.models.hub import Source
 from anchor_jax.models.runtime import cache as caches
@@ -33,13 +30,13 @@ from anchor_jax.models.runtime.compiling import ModelJit
 from anchor_jax.models.runtime.prefill import Prefill
 from anchor_jax.models.runtime.prompts import Tokens
 from anchor_jax.models.weights import adapter, checkpoint, saving, tuned
-from anchor_jax.models.weights.quantized import Quantized, check_bits
+from anchor_jax.models.weights.quantized import check_bits
 from anchor_jax.op.checks import DTYPES
 from anchor_jax.selection.config import AnchorConfig
 from anchor_jax.system import hardware, tensors
 
 
-class Llama(nnx.Module):
+class Llama(Decoder):
     """A Llama, Mistral, Qwen, Gemma, Granite, Phi, SmolLM or OLMo decoder, on `AnchorAttention`.
 
         model = Llama.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -70,7 +67,7 @@ class Llama(nnx.Module):
             )
         if weights is None and isinstance(rngs, nnx.Rngs):
             dtype = checked_dtype(dtype)
-            _check_attention(attention, implementation, dtype, config)
+            check_attention(attention, implementation, dtype, config)
             checkpoint.check_mesh(config, mesh, None)
             weights = checkpoint.random(config, dtype, mesh, rngs.params())
         elif not isinstance(weights, Mapping) or rngs is not None or dtype is not None:
@@ -78,24 +75,8 @@ class Llama(nnx.Module):
                 "for random weights, call Llama(config, attention=..., rngs=nnx.Rngs(0)), with "
                 "keywords; for a checkpoint's, Llama.from_pretrained"
             )
-        if missing := config.weights.keys() - weights.keys():
-            raise ValueError(f"weights lacks {sorted(missing)}")
-        self.config, self.mesh = nnx.static(config), nnx.static(mesh)
-        self.embed_tokens = nnx.Param(weights["embed_tokens.weight"])
-        calibration.check_shape(attention, config)
-        self._calibration = nnx.static(attention if isinstance(attention, Calibration) else None)
-        self.layers = Layers(
-            config,
-            weights,
-            None if attention is None else config_of(attention),
-            implementation,
-            mesh,
-        )
-        self._may_round = self._is_rounding = False  # See `product_dtype`.
+        super().__init__(config, weights, attention, implementation, mesh)
         self._generation = nnx.static(generation_config.Kept())
-        self.norm = RMSNorm(weights, "norm", config)
-        head = weights.get("lm_head.weight")
-        self.lm_head = nnx.data(None if head is None else nnx.Param(head))
 
     @classmethod
     def from_pretrained(
@@ -128,7 +109,7 @@ class Llama(nnx.Module):
         source = Source.of(name_or_folder, revision, "weights")
         may_round, dtype = dtype is None, checked_dtype(dtype)
         config = read_config(source, config_overrides)
-        _check_attention(attention, implementation, dtype, config)
+        check_attention(attention, implementation, dtype, config)
         stored = tuned.stored_bits(source)
         if bits is not None:
             check_bits(bits)
@@ -185,67 +166,6 @@ class Llama(nnx.Module):
 
     def _placed(self, cache: KVCache) -> KVCache:
         return caches.placed(cache, self.mesh)
-
-    @property
-    def dtype(self) -> np.dtype:
-        """Of the activations and the cache. It is the embedding's, so it follows a cast."""
-        return jnp.dtype(self.embed_tokens.get_value().dtype)
-
-    @property
-    def product_dtype(self) -> np.dtype:
-        """What a prefill rounds the operands of its layers' matmuls to.
-
-        It is bfloat16 for a model that was loaded with no dtype on a CPU that multiplies it
-        natively, for as long as its matrices hold bfloat16 numbers. Its sums, its residual stream
-        and its cache stay in float32. Otherwise it is `dtype`.
-        """
-        may_round = self._may_round and self.dtype == jnp.float32
-        if may_round and products.fit_bfloat16(self.layers):
-            return jnp.dtype(jnp.bfloat16)
-        return self.dtype
-
-    def _rounding(self) -> "Llama":
-        """Inside a `PrefillJit`: the model whose passes multiply in bfloat16."""
-        other = copy.copy(self)
-        other._is_rounding = True
-        return other
-
-    @property
-    def bits(self) -> int | None:
-        """The width of the layers' matrices, if they are quantized."""
-        weight = self.layers.mlp.up_proj.weight
-        return weight.bits if isinstance(weight, Quantized) else None
-
-    @property
-    def attention(self) -> Setting | None:
-        return self._calibration or self.layers.self_attn.config
-
-    @attention.setter
-    def attention(self, attention: Setting | None) -> None:
-        self._set_attention(attention, self.implementation)
-
-    @property
-    def implementation(self) -> Implementation:
-        return self.layers.self_attn.implementation
-
-    @implementation.setter
-    def implementation(self, implementation: Implementation) -> None:
-        self._set_attention(self.attention, implementation)
-
-    def _set_attention(self, setting: Setting | None, implementation: Implementation) -> None:
-        _check_attention(setting, implementation, self.dtype, self.config)
-        self._calibration = nnx.static(setting if isinstance(setting, Calibration) else None)
-        config = None if setting is None else config_of(setting)
-        self.layers = copy.copy(self.layers)  # Another model may share them.
-        self.layers.self_attn = module = copy.copy(self.layers.self_attn)
-        module.config, module.implementation = nnx.static(config), nnx.static(implementation)
-
-    def with_attention(self, attention: Setting | None) -> "Llama":
-        """The same weights, not copied, under another setting. None is dense attention."""
-        # New modules around the same variables. Flax lets a `jit` change only those that it made.
-        other = jax.tree.map(lambda x: x, self, is_leaf=lambda x: isinstance(x, nnx.Variable))
-        other.attention = attention
-        return other
 
     def __call__(self, tokens: Tokens, *, lookahead: bool = False) -> jax.Array:
         """float32 logits [B, T, vocab] for tokens [B, T]. It compiles once for each length.
@@ -325,15 +245,3 @@ def checked_dtype(dtype: DTypeLike | None) -> np.dtype:
     if (dtype if isinstance(dtype, str) else jnp.dtype(dtype).name) not in DTYPES:
         raise ValueError(f"dtype must be one of {DTYPES}, got {dtype!r}")
     return jnp.dtype(dtype)
-
-
-def _check_attention(
-    attention: Setting | None, implementation: Implementation, dtype: Any, config: LlamaConfig
-) -> None:
-    if not (attention is None or isinstance(attention, AnchorConfig | Calibration)):
-        raise TypeError(
-            "attention must be an AnchorConfig or None, or a Calibration.load(path), "
-            f"got {attention!r}"
-        )
-    calibration.check_shape(attention, config)
-    backends.check(implementation, dtype, config.head_dim)
