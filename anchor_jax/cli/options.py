@@ -118,7 +118,7 @@ def add_model(
     )
     attention.add_argument(
         "--implementation",
-        choices=[*backends.BACKENDS, *backends.ALIASES],
+        choices=backends.BACKENDS,
         help="the best that fits",
     )
 

@@ -11,7 +11,7 @@ from anchor_jax.testing import selftest
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--implementation",
-        choices=[*backends.BACKENDS, *backends.ALIASES],
+        choices=backends.BACKENDS,
         help="check this one alone",
     )
     parser.add_argument(
