@@ -41,6 +41,16 @@ class FilesTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, message):
             files.read_text(path)
 
+    def test_a_character_or_a_line_ending_may_straddle_two_reads(self):
+        path = support.scratch(self) / "records"
+        path.write_bytes(saved := '{"a": "€"}\r\n'.encode() * 8)
+        with mock.patch.object(files, "_PIECE", 5):
+            wanted = [(f"{path}, line {n}", {"a": "€"}) for n in range(1, 9)]
+            self.assertEqual(list(files.read_records(path)), wanted)
+            path.write_bytes(saved + "€".encode()[:2])
+            with self.assertRaisesRegex(ValueError, "line 9 is not UTF-8"):
+                files.read_text(path)
+
     def test_limits(self):
         path = support.scratch(self) / "big"
         path.write_text(json.dumps({"input": "x" * files.MOST_LINE}))
