@@ -7,13 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from anchor_jax.cli import options
-from anchor_jax.models import Conversation, checkpoint_sampling
+from anchor_jax.models import Conversation, Llama, checkpoint_sampling
 from anchor_jax.models.runtime.answer import checked_stops
 from anchor_jax.models.runtime.prefix import chunk_for
 from anchor_jax.models.runtime.sampling import Sampling
 from anchor_jax.models.transcript import Transcript
 from anchor_jax.system import cluster, files, progress
 
+_USUAL_SAMPLING = {
+    "temperature": 0.0,
+    "top_p": 1.0,
+    "top_k": 0,
+    "repetition_penalty": 1.0,
+    "seed": 0,
+}
 _ENDINGS = {
     "max_new_tokens": "Stopped at --max-new-tokens {}.",
     "context": "Stopped because the model's context is full.",
@@ -59,58 +66,68 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
 
 
+def sampling(args: argparse.Namespace) -> dict[str, Any]:
+    """The checked keywords of `Conversation.ask`: the flags, over the checkpoint's if asked for."""
+    given = options.given(args, _USUAL_SAMPLING)
+    Sampling.checked(**given)
+    if args.stop:
+        given["stop_strings"] = checked_stops(args.stop)
+    if args.checkpoint_sampling:
+        given = checkpoint_sampling(args.model, revision=args.revision) | given
+    return _USUAL_SAMPLING | given | {"max_new_tokens": args.max_new_tokens}
+
+
+def raw(args: argparse.Namespace) -> bool | None:
+    """None leaves it to the checkpoint."""
+    if args.raw and args.chat:
+        raise ValueError("--raw does not go with --chat")
+    return args.raw if args.raw or args.chat else None
+
+
+def load_model(args: argparse.Namespace) -> Llama:
+    model = options.load_model(args)
+    return model.with_attention(None) if args.dense else model
+
+
 class Asker:
     """Checks all that it can with the first `question`, then loads the weights and any cache."""
 
     def __init__(self, args: argparse.Namespace, question: str, shows_progress: bool) -> None:
-        names = ("temperature", "top_p", "top_k", "repetition_penalty", "seed")
-        given = {name: x for name in names if (x := getattr(args, name)) is not None}
-        Sampling.checked(**given)
-        if args.stop:
-            given["stop_strings"] = checked_stops(args.stop)
-        if args.raw and args.chat:
-            raise ValueError("--raw does not go with --chat")
-        raw = args.raw if args.raw or args.chat else None
-        if args.checkpoint_sampling:
-            given = checkpoint_sampling(args.model, revision=args.revision) | given
-        self._sampling = given | {"max_new_tokens": args.max_new_tokens}
-        self._is_json, self.meter = args.json, progress.Meter("Prefilling")
-        cache = args.cache and args.cache.expanduser()
-        if cache:
-            options.refuse_in_cluster("--cache")
-        if cache and args.file is None:
-            raise ValueError("--cache keeps a document's prefill, so give --file too")
-        if cache and not cache.exists() and not os.access(cache.parent, os.W_OK):
-            raise ValueError(f"--cache must be in a folder that can be written, got {cache}")
+        self._sampling = sampling(args)
+        self._is_json = args.json
+        self.meter = progress.Meter("Prefilling")
+        is_raw = raw(args)
+        cache = _checked_cache(args)
         cluster.check_same(repr((question, self._sampling)).encode(), "the question")
+
         document = None if args.file is None else files.read_text(args.file)
         config, tokenizer = options.inspect_model(args)
         transcript = Transcript(
             tokenizer,
             config.max_position_embeddings,
             document=document,
-            raw=raw,
+            raw=is_raw,
             variables=args.template_variables,
         )
         self.is_raw = not transcript.is_chat
         self.first_tokens = len(transcript.prompt(transcript.question(question)))
 
-        model = options.load_model(args)
-        model = model.with_attention(None) if args.dense else model
-        by_default = chunk_for(model, self.first_tokens) if shows_progress or cache else None
+        model = load_model(args)
+        # Only a prefill in chunks can show its progress, or be saved half done.
+        usual_chunk = chunk_for(model, self.first_tokens) if shows_progress or cache else None
         self.conversation = Conversation(
             model,
             tokenizer,
             document=document,
-            raw=raw,
+            raw=is_raw,
             template_variables=args.template_variables,
-            chunk_size=args.chunk_size or by_default,
+            chunk_size=args.chunk_size or usual_chunk,
             progress=self.meter,
         )
         if cache:
             self._prefill_through(cache)
 
-    def answer(self, question: str) -> dict[str, Any]:
+    def answer(self, question: str) -> dict[str, object]:
         """Prints it as it comes, unless JSON is wanted. Returns the fields of that."""
         for piece in self.conversation.stream(question, **self._sampling):
             if not self._is_json:
@@ -121,8 +138,12 @@ class Asker:
         assert last is not None
         if ending := _ENDINGS.get(str(last.reasons[0])):
             progress.note(ending.format(self._sampling["max_new_tokens"]))
-        found = {"text": last.texts[0], "tokens": last.tokens[0], "logprobs": last.logprobs[0]}
-        return found | {"reason": last.reasons[0]}
+        return {
+            "text": last.texts[0],
+            "tokens": last.tokens[0],
+            "logprobs": last.logprobs[0],
+            "reason": last.reasons[0],
+        }
 
     def _prefill_through(self, cache: Path) -> None:
         if was_there := cache.exists():
@@ -145,3 +166,15 @@ class Asker:
         if computed:
             with progress.stage(f"Writing {cache}"):
                 self.conversation.save_cache(cache)
+
+
+def _checked_cache(args: argparse.Namespace) -> Path | None:
+    if args.cache is None:
+        return None
+    options.refuse_in_cluster("--cache")
+    if args.file is None:
+        raise ValueError("--cache keeps a document's prefill, so give --file too")
+    cache = args.cache.expanduser()
+    if not cache.exists() and not os.access(cache.parent, os.W_OK):
+        raise ValueError(f"--cache must be in a folder that can be written, got {cache}")
+    return cache

@@ -7,6 +7,7 @@ reference, or of random-llama-3.1-8b.
 
 import argparse
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -76,22 +77,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.density is not None and args.density > 1:
-        raise ValueError(f"--density must be at most 1, got {args.density}")
-    if args.density is not None and args.theta is not None and not args.fit_inputs:
-        raise ValueError("give --density or --theta, not both: --density sets theta")
-    if args.mesh and (
-        args.decode or args.sweep or args.suite or not (args.model or args.questions)
-    ):
-        raise ValueError("--mesh splits a whole prefill: give --model or --questions")
+    _check_flags(args)
     if args.questions:
         return _questions(args)
-    if args.calibration and (
-        args.density or args.decode or args.sweep or args.suite or not args.model
-    ):
-        raise ValueError("--calibration times a whole prefill: give --model, and no --density")
-    if args.backward:
-        _refuse(args, "--backward", "model", "decode", "sweep", "suite")
     if args.decode:
         return _decode(args)
     if args.sweep:
@@ -104,40 +92,63 @@ def run(args: argparse.Namespace) -> int:
 
     backend, rows = _whole_model(args) if args.model else _op(args)
     dtype = checked_dtype(args.dtype).name
-    title = f"{backend} backend, {dtype}, {hardware.describe()}"
     if args.json:
-        about = {"hardware": hardware.describe(), "backend": backend, "dtype": dtype}
-        options.print_json(about | {"results": rows})
+        options.print_json(_about_backend(backend, dtype) | {"results": rows})
     else:
-        print(title)
+        print(_title(backend, dtype))
         options.print_table(report.table(rows))
     if args.plot:
-        report.plot(rows, title, args.plot)
+        report.plot(rows, _title(backend, dtype), args.plot)
     return 0
 
 
+def _check_flags(args: argparse.Namespace) -> None:
+    """Those that several modes share. Each mode refuses the others that it would not read."""
+    if args.density is not None and args.density > 1:
+        raise ValueError(f"--density must be at most 1, got {args.density}")
+    if args.density is not None and args.theta is not None and not args.fit_inputs:
+        raise ValueError("give --density or --theta, not both: --density sets theta")
+    is_other_mode = args.decode or args.sweep or args.suite
+    times_prefill = (args.model or args.questions) and not is_other_mode
+    if args.mesh and not times_prefill:
+        raise ValueError("--mesh splits a whole prefill: give --model or --questions")
+    if args.calibration and (args.density or not times_prefill):
+        raise ValueError("--calibration times a whole prefill: give --model, and no --density")
+    if args.backward:
+        options.refuse(args, "--backward", "model", "decode", "sweep", "suite")
+
+
 def _op(args: argparse.Namespace) -> tuple[str, list[dict[str, Any]]]:
-    _refuse(args, "the op alone; give --model", "bits")
-    is_cpu = jax.default_backend() == "cpu"
-    if args.torch_python and not is_cpu:
+    options.refuse(args, "the op alone; give --model", "bits")
+    if args.torch_python and jax.default_backend() != "cpu":
         raise ValueError("--torch-python is the CPU's baseline; on a GPU, the baseline is cuDNN")
-    cases, dtype = _cases(args), checked_dtype(args.dtype)
+    cases = _cases(args)
     backend = options.backend(args, cases[0].head_dim)
-    fit_inputs = args.fit_inputs or not (args.density or args.theta is not None or args.budget)
-    config = _setting(args)
-    return backend, [
+    rows = [
         op.run(
-            *(case, config, dtype, _configured(args, backend, case.head_dim, case.tokens)),
-            *(args.repeats, args.torch_python, args.only, fit_inputs, args.backward),
+            case,
+            _setting(args),
+            checked_dtype(args.dtype),
+            _configured(args, backend, case.head_dim, case.tokens),
+            args.repeats,
+            torch_python=args.torch_python,
+            only=args.only,
+            fit_inputs=args.fit_inputs or not _sets_limit(args),
+            backward=args.backward,
         )
         for case in cases
     ]
+    return backend, rows
+
+
+def _sets_limit(args: argparse.Namespace) -> bool:
+    return bool(options.given(args, ("density", "theta", "budget")))
 
 
 def _cases(args: argparse.Namespace) -> tuple[op.Case, ...]:
     cases = op.CPU_CASES if jax.default_backend() == "cpu" else op.GPU_CASES
-    given = {name: getattr(args, name) for name in _SHAPE if getattr(args, name)}
-    if args.density or args.theta is not None or args.budget:
+    given = options.given(args, _SHAPE)
+    if _sets_limit(args):
         given["density"] = args.density
     if not given:
         return cases
@@ -146,8 +157,8 @@ def _cases(args: argparse.Namespace) -> tuple[op.Case, ...]:
 
 
 def _decode(args: argparse.Namespace) -> int:
-    _refuse(args, "--decode", *_SHAPE[1:], "density", "theta", "budget", "suite", "sweep", "plot")
-    _refuse(args, "--decode", "probes", "fit_inputs")
+    options.refuse(args, "--decode", *_SHAPE[1:], "density", "theta", "budget", "probes")
+    options.refuse(args, "--decode", "suite", "sweep", "plot", "fit_inputs")
     _check_transformers(args)
     args.model = args.model or options.DEFAULT_MODEL
     contexts = [args.tokens] if args.tokens else decoding.CONTEXTS
@@ -157,18 +168,13 @@ def _decode(args: argparse.Namespace) -> int:
         decoding.run(model, args.model, context, args.repeats, args.torch_python)
         for context in contexts
     ]
-    about = {"model": args.model, "dtype": model.dtype.name, "hardware": hardware.describe()}
-    if args.json:
-        options.print_json(about | {"results": rows})
-    else:
-        print(f"{args.model}, {options.precision(model)}, {hardware.describe()}")
-        options.print_table(report.decoding_table(rows))
+    _print_for_model(args, model, rows, report.decoding_table(rows))
     return 0
 
 
 def _questions(args: argparse.Namespace) -> int:
-    _refuse(args, "--questions", *_SHAPE[1:], "density", "suite", "sweep", "plot")
-    _refuse(args, "--questions", "decode", "backward", "torch_python", "fit_inputs")
+    options.refuse(args, "--questions", *_SHAPE[1:], "density", "suite", "sweep", "plot")
+    options.refuse(args, "--questions", "decode", "backward", "torch_python", "fit_inputs")
     args.model = args.model or options.DEFAULT_MODEL
     config, tokenizer = options.inspect_model(args)
     tokens = texts.first_tokens(
@@ -176,36 +182,31 @@ def _questions(args: argparse.Namespace) -> int:
     )
     model = options.load_model(args)
     row = questions.run(model, tokenizer, tokens.tolist(), args.repeats)
-    about = {"model": args.model, "dtype": model.dtype.name, "hardware": hardware.describe()}
-    if args.json:
-        options.print_json(about | {"results": [row]})
-    else:
-        first, second = row["first_seconds"], row["second_seconds"]
-        print(f"{args.model}, {options.precision(model)}, {hardware.describe()}")
-        options.print_table(
-            [
-                ["first token, after a document of", f"{len(tokens):,} tokens"],
-                ["first question", f"{first:.2f} s"],
-                ["second question", f"{second:.2f} s"],
-                ["second over first", f"{second / first:.1%}"],
-            ]
-        )
+    first = row["first_seconds"]
+    second = row["second_seconds"]
+    table = [
+        ["first token, after a document of", f"{len(tokens):,} tokens"],
+        ["first question", f"{first:.2f} s"],
+        ["second question", f"{second:.2f} s"],
+        ["second over first", f"{second / first:.1%}"],
+    ]
+    _print_for_model(args, model, [row], table)
     return 0
 
 
 def _sweep(args: argparse.Namespace) -> int:
-    _refuse(args, "--sweep", "suite", "model", "plot", "theta", "budget", "torch_python", "bits")
-    _refuse(args, "--sweep", "probes")
+    options.refuse(args, "--sweep", "suite", "model", "plot", "torch_python", "bits")
+    options.refuse(args, "--sweep", "theta", "budget", "probes")
     processes.share_gpu()
-    case, dtype, step = _cases(args)[0], checked_dtype(args.dtype), options.config(args).step
+    case = _cases(args)[0]
+    dtype = checked_dtype(args.dtype)
     backend = options.backend(args, case.head_dim)
     if not backends.named(backend).has_kernels:
         raise ValueError(f"--sweep tunes the GPU kernels, and here the backend is {backend}")
-    results, won = sweep.run(backend, case, dtype, step)
+    results, won = sweep.run(backend, case, dtype, options.config(args).step)
     if args.json:
-        about = {"hardware": hardware.describe(), "backend": backend, "dtype": dtype.name}
         steps = [{"step": f"sweep {tiling}", **result} for tiling, result in results.items()]
-        options.print_json(about | {"steps": steps, "tiling": won})
+        options.print_json(_about_backend(backend, dtype.name) | {"steps": steps, "tiling": won})
     else:
         for tiling, result in results.items():
             outcome = result.get("error") or f"{result['results'][0]['seconds'] * 1e3:.2f} ms"
@@ -215,7 +216,7 @@ def _sweep(args: argparse.Namespace) -> int:
 
 
 def _whole_model(args: argparse.Namespace) -> tuple[str, list[dict[str, Any]]]:
-    _refuse(args, "--model", *_SHAPE[1:])
+    options.refuse(args, "--model", *_SHAPE[1:])
     _check_transformers(args)
     is_random = args.model == random_weights.RANDOM_8B
     if args.fit_inputs and not (is_random and args.density):
@@ -223,13 +224,15 @@ def _whole_model(args: argparse.Namespace) -> tuple[str, list[dict[str, Any]]]:
             f"with --model, --fit-inputs needs --density and {random_weights.RANDOM_8B}"
         )
     if is_random:
-        count, inputs = args.tokens or texts.DEFAULT_TOKENS, "synthetic weights and tokens"
+        inputs = "synthetic weights and tokens"
+        count = args.tokens or texts.DEFAULT_TOKENS
         model = _random_model(args, count)
         tokens = random_weights.tokens(model.config, count)
     else:
+        inputs = "real weights and text"
         config, tokenizer = options.inspect_model(args)
         tokens = texts.first_tokens(texts.read(None), tokenizer, config, args.tokens)
-        model, inputs = options.load_model(args), "real weights and text"
+        model = options.load_model(args)
     model = model.with_attention(options.setting(args) if args.calibration else _setting(args))
     if args.fit_inputs:
         model = random_weights.with_density(model, tokens, args.density)
@@ -241,30 +244,30 @@ def _whole_model(args: argparse.Namespace) -> tuple[str, list[dict[str, Any]]]:
 
 
 def _random_model(args: argparse.Namespace, tokens: int) -> Llama:
-    _refuse(args, f"--model {args.model}", "bits", "torch_python")
+    options.refuse(args, f"--model {args.model}", "bits", "torch_python")
     config = LlamaConfig.from_dict(random_weights.LLAMA_8B, args.config_overrides)
     prompts.check_fits(config, tokens)
-    dtype, mesh = checked_dtype(args.dtype), options.mesh(args)
+    dtype = checked_dtype(args.dtype)
+    mesh = options.mesh(args)
     with progress.stage("Drawing the weights"):
         return random_weights.model(config, dtype, args.implementation, mesh)
 
 
 def _suite(args: argparse.Namespace) -> int:
-    _refuse(args, "--suite", *_SHAPE, "density", "model", "dtype", "theta", "budget", "bits")
-    _refuse(args, "--suite", "torch_python", "fit_inputs")
+    options.refuse(args, "--suite", *_SHAPE, "density", "model", "dtype", "theta", "budget", "bits")
+    options.refuse(args, "--suite", "torch_python", "fit_inputs")
     if options.config(args) != with_defaults(AnchorConfig()) or args.repeats != 5:
         raise ValueError("--rule, --step, --probes and --repeats do not go with --suite")
     processes.share_gpu()
     found = suite.run(args.suite, args.implementation, checked_dtype(None), suite.SECONDS)
     if args.json:
-        about = {"hardware": hardware.describe(), "backend": found.backend, "dtype": found.dtype}
+        about = _about_backend(found.backend, found.dtype)
         left = {"failed": found.failures, "not_run": [step.name for step in found.not_run]}
         options.print_json(about | {"results": found.rows} | left)
     else:
         print(found.markdown(), end="")
     if args.plot and (speedups := [row for row in found.rows if "speedup" in row]):
-        title = f"{found.backend} backend, {found.dtype}, {hardware.describe()}"
-        report.plot(speedups, title, args.plot)
+        report.plot(speedups, _title(found.backend, found.dtype), args.plot)
     return int(bool(found.failures))
 
 
@@ -294,7 +297,20 @@ def _check_transformers(args: argparse.Namespace) -> None:
         )
 
 
-def _refuse(args: argparse.Namespace, mode: str, *names: str) -> None:
-    for name in names:
-        if (value := getattr(args, name)) is not None and value is not False:
-            raise ValueError(f"--{name.replace('_', '-')} does not go with {mode}")
+def _print_for_model(
+    args: argparse.Namespace, model: Llama, rows: Sequence[object], table: list[list[str]]
+) -> None:
+    if args.json:
+        about = {"model": args.model, "dtype": model.dtype.name, "hardware": hardware.describe()}
+        options.print_json(about | {"results": rows})
+    else:
+        print(f"{args.model}, {options.precision(model)}, {hardware.describe()}")
+        options.print_table(table)
+
+
+def _about_backend(backend: str, dtype: str) -> dict[str, object]:
+    return {"hardware": hardware.describe(), "backend": backend, "dtype": dtype}
+
+
+def _title(backend: str, dtype: str) -> str:
+    return f"{backend} backend, {dtype}, {hardware.describe()}"

@@ -21,24 +21,15 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("the questions come from standard input, so --file must name a file")
     if is_terminal := cluster.is_first() and sys.stdin.isatty():
         options.refuse_in_cluster("a chat on a terminal")
-    asker, has_failed = asking.Asker(args, "?", shows_progress=True), False
+    asker = asking.Asker(args, "?", shows_progress=True)  # The shortest question must fit.
     if args.file is not None and not args.cache:
         progress.note(f"Prefilling {asker.first_tokens:,} tokens...")
         asker.conversation.prefill()
+
+    has_failed = False
     while line := _next_line(is_terminal):
         try:
-            question = line.lstrip("\ufeff").rstrip("\r\n")
-            if not asker.is_raw:  # In plain text, a space at either end is part of the prompt.
-                question = question.strip()
-            if question.strip() == "/reset":
-                asker.conversation.messages.clear()
-                continue
-            if not question.strip():
-                progress.note("The question is empty, so it was skipped.")
-                continue
-            answer = asker.answer(question)
-            if args.json:
-                print(json.dumps({"question": question, **answer}), flush=True)
+            _take(asker, line, args.json)
         except ValueError as error:
             progress.note(
                 f"anchor-jax: error: {error}. Nothing has changed; /reset forgets the turns."
@@ -50,6 +41,21 @@ def run(args: argparse.Namespace) -> int:
             asker.meter.close()
             progress.note("\nInterrupted. The chat goes on; Ctrl-D ends it.")
     return int(has_failed and not is_terminal)
+
+
+def _take(asker: asking.Asker, line: str, is_json: bool) -> None:
+    """A question, or /reset."""
+    question = line.lstrip("\ufeff").rstrip("\r\n")
+    if not asker.is_raw:  # In plain text, a space at either end is part of the prompt.
+        question = question.strip()
+    if question.strip() == "/reset":
+        asker.conversation.messages.clear()
+    elif not question.strip():
+        progress.note("The question is empty, so it was skipped.")
+    else:
+        answer = asker.answer(question)
+        if is_json:
+            print(json.dumps({"question": question, **answer}), flush=True)
 
 
 def _next_line(is_terminal: bool) -> str:

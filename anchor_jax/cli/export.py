@@ -22,7 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    out, source = args.out.expanduser(), Source.of(args.model)
+    out = args.out.expanduser()
+    source = Source.of(args.model)
     with progress.stage("Loading the weights"):
         model = Llama.from_pretrained(args.model, args.dtype, None)
     with progress.stage(f"Writing {out}"):

@@ -2,10 +2,11 @@
 
 import argparse
 import dataclasses
+import hashlib
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from anchor_jax.system import cluster, files, progress
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MOST_COUNT = 2**24
+_CONFIG_FLAGS = [field.name for field in dataclasses.fields(AnchorConfig)]
 
 
 def positive[T: (int, float)](
@@ -41,6 +43,18 @@ def positive[T: (int, float)](
 
     number.__name__ = "integer" if kind is int else "number"
     return number
+
+
+def given(args: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    """The values of those of these flags that the command has, and the user has set."""
+    return {name: value for name in names if (value := getattr(args, name, None)) is not None}
+
+
+def refuse(args: argparse.Namespace, mode: str, *names: str) -> None:
+    """Raises if one of these flags is set, since in this `mode` nothing would read it."""
+    for name, value in given(args, names).items():
+        if value is not False:
+            raise ValueError(f"--{name.replace('_', '-')} does not go with {mode}")
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
@@ -86,6 +100,11 @@ def add_model(
         metavar="JSON",
         help="entries that replace config.json's, such as max_position_embeddings",
     )
+    _add_devices(parser)
+    _add_attention(parser, with_limit)
+
+
+def _add_devices(parser: argparse.ArgumentParser) -> None:
     devices = parser.add_argument_group("several devices")
     devices.add_argument(
         "--mesh",
@@ -98,6 +117,9 @@ def add_model(
     )
     devices.add_argument("--num-processes", type=positive(int), metavar="N")
     devices.add_argument("--process-id", type=int, metavar="I")
+
+
+def _add_attention(parser: argparse.ArgumentParser, with_limit: bool) -> None:
     attention = parser.add_argument_group("attention")
     attention.add_argument("--rule", choices=RULES, help="(variance)")
     if with_limit:
@@ -117,9 +139,7 @@ def add_model(
         help="rows of a block that are scored exactly (4; with a theta or the mean rule, 0)",
     )
     attention.add_argument(
-        "--implementation",
-        choices=backends.BACKENDS,
-        help="the best that fits",
+        "--implementation", choices=backends.BACKENDS, help="(the best that fits)"
     )
 
 
@@ -135,10 +155,9 @@ def _mesh_shape(text: str) -> dict[str, int]:
 
 def join_cluster(args: argparse.Namespace) -> None:
     """Only with --mesh: the tasks of a Slurm job may well be separate runs."""
-    given = [getattr(args, name, None) for name in ("coordinator", "num_processes", "process_id")]
     if getattr(args, "mesh", None):
-        cluster.join(*given)
-    elif given != [None] * 3:
+        cluster.join(args.coordinator, args.num_processes, args.process_id)
+    elif given(args, ("coordinator", "num_processes", "process_id")):
         raise ValueError("several processes need --mesh, such as --mesh sequence=2")
 
 
@@ -150,7 +169,8 @@ def refuse_in_cluster(what: str) -> None:
 def mesh(args: argparse.Namespace) -> jax.sharding.Mesh | None:
     if args.mesh is None:
         return None
-    count, there = math.prod(args.mesh.values()), jax.device_count()
+    count = math.prod(args.mesh.values())
+    there = jax.device_count()
     cluster.check_hidden_gpus(count)
     if count > there or (count < there and cluster.is_joined()):
         model = math.gcd(args.mesh["model"], there)
@@ -164,13 +184,13 @@ def mesh(args: argparse.Namespace) -> jax.sharding.Mesh | None:
 
 
 def config(args: argparse.Namespace) -> AnchorConfig:
-    return with_defaults(AnchorConfig(**_given(args)))
+    return with_defaults(AnchorConfig(**given(args, _CONFIG_FLAGS)))
 
 
 def setting(args: argparse.Namespace) -> Setting:
     if getattr(args, "calibration", None) is None:
         return config(args)
-    for name in _given(args):
+    for name in given(args, _CONFIG_FLAGS):
         raise ValueError(f"--{name} does not go with --calibration, whose plan has its own")
     if "plan" not in args:  # It is read once, so that it may be a pipe.
         args.plan = Calibration.load(args.calibration)
@@ -178,25 +198,28 @@ def setting(args: argparse.Namespace) -> Setting:
 
 
 def flags(args: argparse.Namespace) -> str:
-    chosen = setting(args)
-    return (
-        as_flags(chosen)
-        if isinstance(chosen, AnchorConfig)
-        else f"--calibration {args.calibration}"
-    )
+    """The setting, as a user would give it."""
+    if isinstance(chosen := setting(args), AnchorConfig):
+        return as_flags(chosen)
+    return f"--calibration {args.calibration}"
 
 
-def setting_fields(args: argparse.Namespace) -> dict[str, Any]:
+def setting_identity(args: argparse.Namespace) -> str:
+    """A run is told from another by this, so a plan goes by its content and not its path."""
+    if not isinstance(plan := setting(args), Calibration):
+        return flags(args)
+    # Version 1 of a tuning run's folder fixes this spelling.
+    spelt = repr((plan.budgets, plan.config))
+    content = spelt.replace(", probes=", ", summaries=True, probes=").encode()
+    return f"calibration {hashlib.sha256(content).hexdigest()[:16]}"
+
+
+def setting_fields(args: argparse.Namespace) -> dict[str, object]:
     """For JSON."""
     if isinstance(chosen := setting(args), AnchorConfig):
         return {"config": dataclasses.asdict(chosen)}
     fields = dataclasses.asdict(chosen.config) | {"budget": None}
     return {"config": fields, "calibration": args.calibration}
-
-
-def _given(args: argparse.Namespace) -> dict[str, Any]:
-    names = (field.name for field in dataclasses.fields(AnchorConfig))
-    return {name: x for name in names if (x := getattr(args, name, None)) is not None}
 
 
 def source(args: argparse.Namespace) -> Source:
@@ -234,13 +257,15 @@ def backend(args: argparse.Namespace, head_dim: int) -> str:
 
 
 def precision(model: Llama) -> str:
-    products = f" with {model.product_dtype} products" * (model.product_dtype != model.dtype)
-    return (
-        model.dtype.name + products + f" with {model.bits}-bit weights" * (model.bits is not None)
-    )
+    words = [model.dtype.name]
+    if model.product_dtype != model.dtype:
+        words.append(f"with {model.product_dtype} products")
+    if model.bits is not None:
+        words.append(f"with {model.bits}-bit weights")
+    return " ".join(words)
 
 
-def print_json(result: Any) -> None:
+def print_json(result: object) -> None:
     """Strict JSON, which has no infinity: that becomes a string."""
     print(json.dumps(json.loads(json.dumps(result), parse_constant=str), indent=2))
 
@@ -252,7 +277,7 @@ def print_table(rows: list[list[str]]) -> None:
         print("  ".join([first.ljust(widths[0]), *cells]).rstrip())
 
 
-def json_object(text: str) -> dict[str, Any]:
+def json_object(text: str) -> dict[str, object]:
     try:
         value = files.parse_json(text, "must be a JSON object, and this")
     except ValueError as error:

@@ -31,7 +31,8 @@ def run(args: argparse.Namespace) -> None:
 
     runs = {"sparse": sparse, "dense": dense}
     next_text = {name: tokenizer.spell(run.next_token) for name, run in runs.items()}
-    backend, density = options.backend(args, config.head_dim), float(sparse.density.mean())
+    backend = options.backend(args, config.head_dim)
+    density = float(sparse.density.mean())
     speedup = dense.seconds / sparse.seconds
     if args.json:
         options.print_json(

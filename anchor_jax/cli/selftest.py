@@ -1,6 +1,7 @@
 """Check every backend that this machine can run against the reference."""
 
 import argparse
+from typing import Any
 
 from anchor_jax import backends
 from anchor_jax.cli import options
@@ -9,11 +10,7 @@ from anchor_jax.testing import selftest
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--implementation",
-        choices=backends.BACKENDS,
-        help="check this one alone",
-    )
+    parser.add_argument("--implementation", choices=backends.BACKENDS, help="check this one alone")
     parser.add_argument(
         "--timeout",
         type=options.positive(float),
@@ -32,17 +29,20 @@ def run(args: argparse.Namespace) -> int:
     passed = bool(ran) and not any("error" in result for result in ran)
     if args.json:
         options.print_json({"hardware": hardware.describe(), "passed": passed, "backends": results})
-        return int(not passed)
-    for result in results:
-        if result["mode"] == "skipped":
-            verdict = f"skipped: it {result['reason']}"
-        elif "error" in result:
-            verdict = f"FAILED ({result['mode']}): {result['error']}"
-            verdict += " (no verdict on the backend itself)" * ("failed" not in result)
-        else:
-            verdict = (
-                f"passed ({result['mode']}): {result['cases']} cases in {result['seconds']:.0f} s, "
-                f"worst error {result['worst_error']:.1e}"
-            )
-        print(f"{result['backend']:10} {'backward: ' * result.get('backward', False)}{verdict}")
+    else:
+        for result in results:
+            direction = "backward: " if result.get("backward") else ""
+            print(f"{result['backend']:10} {direction}{_verdict(result)}")
     return int(not passed)
+
+
+def _verdict(result: dict[str, Any]) -> str:
+    if result["mode"] == "skipped":
+        return f"skipped: it {result['reason']}"
+    if "error" in result:
+        doubt = "" if "failed" in result else " (no verdict on the backend itself)"
+        return f"FAILED ({result['mode']}): {result['error']}{doubt}"
+    return (
+        f"passed ({result['mode']}): {result['cases']} cases in {result['seconds']:.0f} s, "
+        f"worst error {result['worst_error']:.1e}"
+    )

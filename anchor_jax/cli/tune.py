@@ -7,12 +7,11 @@ task is to pick one. The same command resumes an interrupted run, and `--model D
 import argparse
 import dataclasses
 import functools
-import hashlib
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from anchor_jax.cli import options
-from anchor_jax.models.calibration import Calibration, warn_if_longer
+from anchor_jax.models.calibration import warn_if_longer
 from anchor_jax.models.runtime.llama import checked_dtype
 from anchor_jax.models.tokenizer import end_of_turn
 from anchor_jax.models.weights import tuned
@@ -24,7 +23,8 @@ from anchor_jax.tuning.settings import FULL, LORA
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    count, size = options.positive(int), options.positive(float)
+    count = options.positive(int)
+    size = options.positive(float)
     parser.add_argument("--train", required=True, metavar="FILE.jsonl")
     parser.add_argument("--eval", metavar="FILE.jsonl", help="held out, scored before and after")
     parser.add_argument("--out", required=True, type=Path, metavar="DIR")
@@ -55,24 +55,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         (tuning, "perturbation_bits", _between(2, 8), "2 to 8"),
         (tuning, "seed", _between(0, 2**32 - 1), "of the adapters, the order and the noise"),
     ):
-        usual, full = getattr(LORA, name), getattr(FULL, name)
-        default = f"{usual:g}" + f"; {full:g} with --full" * (full != usual)
+        default = f"{getattr(LORA, name):g}"
+        if getattr(FULL, name) != getattr(LORA, name):
+            default += f"; {getattr(FULL, name):g} with --full"
         group.add_argument(f"--{name.replace('_', '-')}", type=kind, help=f"{meaning} ({default})")
     options.add_model(parser, usual_bits="4, or those of a tuned model")
 
 
 def run(args: argparse.Namespace) -> None:
-    clock, args.out = progress.Stopwatch(), args.out.expanduser()
+    clock = progress.Stopwatch()
+    args.out = args.out.expanduser()
     options.refuse_in_cluster("tune")
     if args.full and args.mesh:
         raise ValueError("--full does not go with --mesh; tune adapters there")
     if args.template_variables and not args.chat:
         raise ValueError("--template-variables are for the chat template, so give --chat too")
-    given = {name: x for name in vars(LORA) if (x := getattr(args, name)) is not None}
-    settings = dataclasses.replace(FULL if args.full else LORA, **given)
+    settings = dataclasses.replace(FULL if args.full else LORA, **options.given(args, vars(LORA)))
+
     config, tokenizer = options.inspect_model(args)
     source = options.source(args)
     args.bits = args.bits or tuned.stored_bits(source) or 4
+
     variables = args.template_variables or {}
     train = data.read(args.train, tokenizer, config, args.chat, variables)
     held_out = []
@@ -81,7 +84,8 @@ def run(args: argparse.Namespace) -> None:
     asked = [{"role": "user", "content": "?"}]
     end = end_of_turn(tokenizer, asked, variables) if args.chat else None
     warn_if_longer(options.setting(args), max(len(x.prompt) + len(x.completion) for x in train))
-    about = {"dtype": checked_dtype(args.dtype).name, "attention": _attention(args)}
+
+    about = {"dtype": checked_dtype(args.dtype).name, "attention": options.setting_identity(args)}
     notes, start = Run(
         out=args.out,
         source=source,
@@ -107,17 +111,7 @@ def run(args: argparse.Namespace) -> None:
     print(f'Try it: anchor-jax generate --model {args.out} "PROMPT"')
 
 
-def _attention(args: argparse.Namespace) -> str:
-    """A run is told from another by this, so a plan goes by its content and not its path."""
-    if not isinstance(setting := options.setting(args), Calibration):
-        return options.flags(args)
-    # Version 1 of a run's folder fixes this spelling.
-    spelt = repr((setting.budgets, setting.config))
-    content = spelt.replace(", probes=", ", summaries=True, probes=").encode()
-    return f"calibration {hashlib.sha256(content).hexdigest()[:16]}"
-
-
-def _between(low: int, high: int) -> Any:
+def _between(low: int, high: int) -> Callable[[str], int]:
     def integer(text: str) -> int:
         if not low <= (value := int(text)) <= high:
             raise argparse.ArgumentTypeError(f"must be from {low} to {high}, got {text}")

@@ -5,7 +5,6 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import tqdm
 
@@ -37,8 +36,8 @@ def stage(name: str) -> Iterator[None]:
             done.set()
 
 
-def bar[T](items: Iterable[T], name: str, **counts: int) -> "tqdm.tqdm[T]":
-    """`counts` are tqdm's `initial` and `total`."""
+def bar[T](items: Iterable[T] | None, name: str, **counts: int) -> "tqdm.tqdm[T]":
+    """`counts` are tqdm's `initial` and `total`. With no `items`, its `update` moves it."""
     return tqdm.tqdm(
         items, desc=plain(name), mininterval=0.5 if sys.stderr.isatty() else 20, **counts
     )
@@ -49,11 +48,11 @@ class Meter:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._bar: Any = None
+        self._bar: tqdm.tqdm | None = None
 
     def __call__(self, done: int, total: int) -> None:
         if self._bar is None and done < total:
-            self._bar = bar(None, self._name, initial=done, total=total)  # type: ignore[arg-type]
+            self._bar = bar(None, self._name, initial=done, total=total)
         if self._bar is not None:
             self._bar.update(done - self._bar.n)
         if done == total:

@@ -5,10 +5,11 @@ import difflib
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from anchor_jax.core.geometry import ceil_div
 from anchor_jax.models import Tokenizer
 from anchor_jax.models import tokenizer as tokenizing
 from anchor_jax.models.config import LlamaConfig
@@ -33,13 +34,13 @@ class Example(NamedTuple):
 
 
 class Batch(NamedTuple):
-    tokens: Any  # [B, T]
-    counts: Any  # [B]
-    targets: Any  # [B, T]: the next token where that is in the completion, and otherwise -1.
-    choices: Any  # [B, C], padded with -1. A row with none takes the whole vocabulary.
+    tokens: np.ndarray  # [B, T]
+    counts: np.ndarray  # [B]
+    targets: np.ndarray  # [B, T]: the next token where that is in the completion, or else -1.
+    choices: np.ndarray  # [B, C], padded with -1. An example with none takes every token.
 
 
-def format_of(tokenizer: Tokenizer, chat: bool, variables: Mapping[str, Any]) -> PromptFormat:
+def format_of(tokenizer: Tokenizer, chat: bool, variables: Mapping[str, object]) -> PromptFormat:
     """That of the examples. A tuned model that is tuned further passes its variables on."""
     if not chat:
         return PromptFormat(raw=True)
@@ -51,12 +52,13 @@ def read(
     tokenizer: Tokenizer,
     config: LlamaConfig,
     chat: bool,
-    variables: Mapping[str, Any] | None = None,
+    variables: Mapping[str, object] | None = None,
 ) -> list[Example]:
     examples = []
     unread: set[str] = set()
     for place, record in files.read_records(path):
-        prompt, completion = (files.string_field(place, record, name) for name in _FIELDS[:2])
+        prompt = files.string_field(place, record, "prompt")
+        completion = files.string_field(place, record, "completion")
         unread |= record.keys() - _FIELDS
         try:
             _check_spelling(record.keys())
@@ -65,9 +67,8 @@ def read(
                 tokenizer, prompt, completion, record.get("choices"), chat=chat, variables=variables
             )
             prompts.check_fits(config, example.length)
-            prompts.aligned(
-                config, [[*example.prompt, *example.completion, *example.choices]], None
-            )
+            tokens = [*example.prompt, *example.completion, *example.choices]
+            prompts.aligned(config, [tokens], None)  # The model must know each of them.
         except ValueError as error:
             raise ValueError(f"{place}: {error}") from error
         examples.append(example)
@@ -92,11 +93,13 @@ def encode(
     tokenizer: Tokenizer,
     prompt: str,
     completion: str,
-    choices: Any = None,
+    choices: object = None,
     *,
     chat: bool = False,
-    variables: Mapping[str, Any] | None = None,
+    variables: Mapping[str, object] | None = None,
 ) -> Example:
+    """With `choices`, which may be any JSON of a user's, the completion is one of their tokens."""
+
     def pair(answer: str) -> Example:
         if not answer:
             raise ValueError("the completion is empty")
@@ -122,7 +125,7 @@ def encode(
 
 
 def _chat_pair(
-    tokenizer: Tokenizer, prompt: str, completion: str, variables: Mapping[str, Any]
+    tokenizer: Tokenizer, prompt: str, completion: str, variables: Mapping[str, object]
 ) -> Example:
     """The prompt has the tokens that it would have at generation."""
     variables = tokenizing.on_day(_DAY) | dict(variables)
@@ -144,9 +147,8 @@ def _raw_pair(tokenizer: Tokenizer, prompt: str, completion: str) -> Example:
         raise ValueError("the prompt is empty, so nothing predicts the completion's first token")
     # Alone, a completion may gain a leading space. After the prompt, a token may straddle the two.
     for before in (prompt, "\n"):
-        start, whole = (
-            tokenizer.encode(text, special_tokens=False) for text in (before, before + completion)
-        )
+        start = tokenizer.encode(before, special_tokens=False)
+        whole = tokenizer.encode(before + completion, special_tokens=False)
         if start and whole[: len(start)] == start and len(whole) > len(start):
             return Example(first, whole[len(start) :])
     return Example(first, tokenizer.encode(completion, special_tokens=False))
@@ -157,20 +159,26 @@ def bucket(length: int) -> int:
     if length > 1024:
         return prompts.bucket(length)
     grain = max(8, (1 << (length - 1).bit_length()) // 4)
-    return -(-length // grain) * grain
+    return ceil_div(length, grain) * grain
 
 
-def stacked(examples: Sequence[Example], rows: int) -> Batch:
-    """Spare rows hold one token and no target."""
-    tokens = np.zeros((rows, bucket(max(x.length for x in examples))), np.int32)
-    counts, targets = np.ones(rows, np.int32), np.full_like(tokens, -1)
-    choices = np.full((rows, max(len(x.choices) for x in examples)), -1, np.int32)
-    for row, example in enumerate(examples):
-        choices[row, : len(example.choices)] = example.choices
-        counts[row] = example.length
-        tokens[row, : example.length] = (example.prompt + example.completion)[:-1]
-        targets[row, len(example.prompt) - 1 : example.length] = example.completion
-    return Batch(tokens, counts, targets, choices)
+def stacked(examples: Sequence[Example], size: int) -> Batch:
+    """A batch of `size` sequences. Spare ones hold one token and no target."""
+    length = bucket(max(x.length for x in examples))
+    most_choices = max(len(x.choices) for x in examples)
+    batch = Batch(
+        tokens=np.zeros((size, length), np.int32),
+        counts=np.ones(size, np.int32),
+        targets=np.full((size, length), -1, np.int32),
+        choices=np.full((size, most_choices), -1, np.int32),
+    )
+    for number, example in enumerate(examples):
+        batch.tokens[number, : example.length] = (example.prompt + example.completion)[:-1]
+        batch.counts[number] = example.length
+        # A row's target is the token after it, so the prompt's last row has the first.
+        batch.targets[number, len(example.prompt) - 1 : example.length] = example.completion
+        batch.choices[number, : len(example.choices)] = example.choices
+    return batch
 
 
 def by_length(examples: Sequence[Example], size: int) -> list[list[int]]:
@@ -182,7 +190,8 @@ def by_length(examples: Sequence[Example], size: int) -> list[list[int]]:
 def shuffled(examples: Sequence[Example], size: int, seed: int, start: int = 0) -> Iterator[Batch]:
     """The batches from step `start` on, without end. An epoch has each example once."""
     size = min(size, len(examples))
-    first_epoch, skip = divmod(start, -(-len(examples) // size))
+    steps_in_epoch = ceil_div(len(examples), size)
+    first_epoch, skip = divmod(start, steps_in_epoch)
     for epoch in itertools.count(first_epoch):
         random = np.random.RandomState([seed, epoch])  # NumPy never changes this one's stream.
         mixed = [examples[index] for index in random.permutation(len(examples))]
