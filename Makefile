@@ -28,7 +28,7 @@ demo: $(VENV)/.has-run$(CUDA)
 # Most of the suite's time is XLA compiling small programs, so it skips LLVM's optimisations,
 # and its processes share what they compile.
 test: export JAX_COMPILATION_CACHE_DIR := $(CURDIR)/$(VENV)/compilations
-test: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS := 0.1
+test: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS := 0
 test: $(VENV)/.has-test$(CUDA)
 	@XLA_PYTHON_CLIENT_PREALLOCATE=false XLA_FLAGS="$(if $(CUDA),,$(QUICK))" \
 		$(PYTEST) $(ARGS)
