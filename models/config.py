@@ -6,10 +6,10 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from anchor_jax.nn.rope import ORIGINAL, Rope
 from anchor_jax.models import spellings
 from anchor_jax.models.families import FAMILIES, granite
 from anchor_jax.models.families.family import Family, LayerSpec, Table
+from anchor_jax.nn.rope import ORIGINAL, Rope
 
 # Features that are not implemented. Each must be absent, null, false or zero.
 _UNSUPPORTED = {

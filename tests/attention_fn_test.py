@@ -12,6 +12,7 @@ from jax.sharding import AxisType
 
 from anchor_jax import AnchorConfig, make_attention_fn
 from anchor_jax.nn import flax_mask
+from anchor_jax.testing import reference_attention
 
 DENSE, SPARSE = AnchorConfig(theta=np.inf, step=1), AnchorConfig(theta=3.0, step=1)
 X = np.random.default_rng(0).normal(size=(2, 520, 32)).astype(np.float32)
@@ -246,6 +247,43 @@ class RopeTest(parameterized.TestCase):
     def test_refuses_positions_of_another_shape(self, shape):
         with self.assertRaisesRegex(ValueError, r"input_positions must have shape \(2, 520\) or"):
             self.layer()(X, input_positions=np.zeros(shape, int))
+
+
+class ScoringTest(parameterized.TestCase):
+    """A scale, a soft cap and a sliding window, over grouped heads whose values are shorter."""
+
+    QUERY = X[:, :9].reshape(2, 9, 4, 8)
+    KEY = X[:, 9:18, :16].reshape(2, 9, 2, 8)
+    VALUE = X[:, 18:27, :6].reshape(2, 9, 2, 3)
+    OPTIONS = (("scale", 1.5), ("logits_soft_cap", 2.0))
+
+    @staticmethod
+    @jax.jit
+    def attend(query, mask, window):
+        cls = ScoringTest
+        function = make_attention_fn(None, local_window_size=window, **dict(cls.OPTIONS))
+        return function(query, cls.KEY, cls.VALUE, mask=mask)
+
+    @parameterized.parameters(2, 9)
+    def test_a_prompt_with_or_without_the_band_in_its_mask_and_decoding(self, window):
+        options = {"config": None, "local_window_size": window, **dict(self.OPTIONS)}
+        want = reference_attention(self.QUERY, self.KEY, self.VALUE, **options)
+        causal = np.tri(9, dtype=bool)
+        for mask in (causal, np.triu(causal, -window)):
+            assert_close(self.attend(self.QUERY, mask, window), want)
+        steps = [self.attend(self.QUERY[:, [t]], causal[t], window) for t in range(9)]
+        assert_close(np.concatenate(steps, 1), want)
+
+    def test_a_narrower_band_or_a_negative_window_gives_nan(self):
+        causal = np.tri(9, dtype=bool)
+        self.assertTrue(np.isnan(self.attend(self.QUERY, np.triu(causal, -1), 2)).all())
+        self.assertTrue(np.isnan(self.attend(self.QUERY, causal, -1)).all())
+        self.assertTrue(np.isnan(self.attend(self.QUERY[:, [4]], causal[4], -1)).all())
+
+    @parameterized.parameters("scale", "logits_soft_cap", "local_window_size")
+    def test_a_bad_setting_is_refused_at_once(self, name):
+        with self.assertRaisesRegex(ValueError, f"{name} must be"):
+            make_attention_fn(**{name: -1})
 
 
 class AttentionFnTest(parameterized.TestCase):

@@ -2,17 +2,15 @@
 
 from anchor_jax.backends.choice import Implementation, check, check_name, choose, resolve
 from anchor_jax.backends.interface import Backend, Shape
-from anchor_jax.backends.registry import ALIASES, BACKENDS, canonical, named
+from anchor_jax.backends.registry import BACKENDS, named
 from anchor_jax.backends.target import Target
 
 __all__ = [
-    "ALIASES",
     "BACKENDS",
     "Backend",
     "Implementation",
     "Shape",
     "Target",
-    "canonical",
     "check",
     "check_name",
     "choose",

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from anchor_jax.backends import agreement, toolchain, trial
 from anchor_jax.backends.interface import Backend, Shape
 from anchor_jax.backends.records import Records
-from anchor_jax.backends.registry import ALIASES, BACKENDS, canonical, named
+from anchor_jax.backends.registry import BACKENDS, named
 from anchor_jax.backends.target import Target
 
 # Tests and the tuning sweep pass a configured backend, to pick the interpreter or a tiling.
@@ -30,10 +30,8 @@ def check(
 
 
 def check_name(implementation: object) -> None:
-    if not (implementation in (None, *BACKENDS, *ALIASES) or isinstance(implementation, Backend)):
-        raise ValueError(
-            f"implementation must be None or one of {tuple(BACKENDS)}, got {implementation!r}"
-        )
+    if not isinstance(implementation, Backend | None):
+        named(str(implementation))
 
 
 def choose(implementation: str | None, dtype: DTypeLike, head_dim: int, target: Target) -> str:
@@ -66,7 +64,7 @@ def resolve(
 def _swept_tiling(name: str, shape: Shape, target: Target) -> tuple[int, ...] | None:
     if target.gpu is None:
         return None
-    records = Records(target.gpu, canonical(name))
+    records = Records(target.gpu, name)
     question = f"{records.name}/tiling-{shape._replace(dtype=jnp.dtype(shape.dtype).name)}"
     tiling = agreement.shared(question, lambda: records.tiling(shape), timeout=60)
     return None if tiling is None else tuple(tiling)

@@ -10,12 +10,9 @@ BACKENDS: dict[str, Backend] = {
     "mosaic_mma": Pallas("ampere", (16, 32, 64, 96, 128, 256)),
     "xla": Xla(),
 }
-ALIASES = {"triton": "mosaic_mma"}
-
-
-def canonical(name: str) -> str:
-    return ALIASES.get(name, name)
 
 
 def named(name: str) -> Backend:
-    return BACKENDS[canonical(name)]
+    if name not in BACKENDS:
+        raise ValueError(f"implementation must be None or one of {tuple(BACKENDS)}, got {name!r}")
+    return BACKENDS[name]

@@ -16,7 +16,8 @@ from anchor_jax.bench.measure import Program, Timer
 from anchor_jax.core.mask import Mask
 from anchor_jax.core.stripes import Stripes
 from anchor_jax.op import dense
-from anchor_jax.op.attention import anchor_attention, plan_for, select_stripes
+from anchor_jax.op.attention import anchor_attention, select_stripes
+from anchor_jax.op.sparse import plan_for
 from anchor_jax.selection.config import AnchorConfig
 from anchor_jax.system import progress
 from anchor_jax.testing import verify

@@ -153,7 +153,7 @@ def _candidates(implementation: str | None, dtype: np.dtype) -> tuple[list[str],
     target = backends.Target.here()
     if implementation is not None:
         backends.check(implementation, dtype, _HEADLINE.head_dim, target)
-        return [backends.canonical(implementation)], []
+        return [implementation], []
     objections = {
         name: backend.objection(dtype, _HEADLINE.head_dim, target)
         for name, backend in backends.BACKENDS.items()

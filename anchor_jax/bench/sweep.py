@@ -41,5 +41,5 @@ def run(
         return results, None
     _, fastest = min(timed)
     shape = backends.Shape(dtype, case.head_dim, step, case.tokens)
-    Records(backends.Target.here().gpu, backends.canonical(backend)).record_tiling(shape, fastest)
+    Records(backends.Target.here().gpu, backend).record_tiling(shape, fastest)
     return results, fastest

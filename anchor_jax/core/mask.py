@@ -15,6 +15,10 @@ from jax import lax
 
 from anchor_jax.pallas_kernels.blocks import BLOCK
 
+ENDLESS = 2**30  # A sliding window that is longer than any sequence.
+
+type MeshAxes = str | tuple[str, ...] | None  # One entry of a `PartitionSpec`.
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -27,6 +31,8 @@ class Mask:
         sliding_window: How many keys before its own a row may see.
         axis: In a `shard_map`, the mesh axis whose devices each hold a share of the query rows, in
             order. Keys and values are whole.
+        traced_window: int32 [B], all alike: a sliding window that is not known while tracing.
+            `ENDLESS` means that there is none. See `op/traced_window.py`.
     """
 
     start: Any
@@ -34,6 +40,7 @@ class Mask:
     segments: Any = None
     sliding_window: int | None = dataclasses.field(default=None, metadata={"static": True})
     axis: Any = dataclasses.field(default=None, metadata={"static": True})
+    traced_window: jax.Array | None = None
 
     @classmethod
     def causal(cls, counts: Any) -> "Mask":
@@ -51,8 +58,8 @@ class Mask:
 
     @property
     def is_plain(self) -> bool:
-        """Whether every row sees the keys from 0 on."""
-        return self.segments is None and self.sliding_window is None
+        """Whether every row is known to see the keys from 0 on."""
+        return self.segments is None and self.sliding_window is None and self.traced_window is None
 
     def of_sequence(self, batch: jax.Array | int) -> "Mask":
         return jax.tree.map(lambda x: x[batch], self)
@@ -77,6 +84,8 @@ class Mask:
             firsts = jnp.take_along_axis(self.segments, positions, -1, mode="clip")
         if self.sliding_window is not None:
             firsts = jnp.maximum(firsts, positions - self.sliding_window)
+        if self.traced_window is not None:
+            firsts = jnp.maximum(firsts, positions - self.traced_window[..., None].clip(0))
         return firsts
 
     def has_say(self, step: int, positions: jax.Array) -> jax.Array:
@@ -95,23 +104,30 @@ class Mask:
         if self.sliding_window is not None:
             return low, low
         is_live = jnp.maximum(starts, self.start[..., None]) < self.stop[..., None]
+        if self.traced_window is not None:
+            is_live &= self.traced_window[..., None] == ENDLESS
         return low, jnp.where(is_live, jnp.maximum(starts - BLOCK, low), low)
 
     def density(self, step: int, kept: jax.Array, dense_from: jax.Array | None = None) -> jax.Array:
-        """Attended pairs over visible pairs, from the stripes' counts [B, N, groups].
+        """Attended pairs over visible pairs, [B, N], from the stripes' counts [B, N, groups].
 
         The rows from `dense_from` [B] on drop nothing.
         """
-        groups, size = kept.shape[-1], step * BLOCK
-        starts = self.group_starts(step, jnp.arange(groups))
+        groups = kept.shape[-1]
+        group_rows = step * BLOCK
+        starts = self.group_starts(step, jnp.arange(groups))  # [B, G]
         low, high = self.candidates(step, starts)
-        dropped = jnp.maximum((high - low)[:, None] - kept, 0)
-        positions = starts[:, :1] + jnp.arange(groups * size)
+        dropped = jnp.maximum((high - low)[:, None] - kept, 0)  # [B, N, G] keys
+        positions = starts[:, :1] + jnp.arange(groups * group_rows)  # [B, G * group_rows]
         sparse = self if dense_from is None else self.before(dense_from)
-        rows = sparse.has_say(step, positions).reshape(-1, 1, groups, size).sum(-1)
+        # [B, 1, G]: the rows that would have seen a group's dropped keys.
+        rows = sparse.has_say(step, positions).reshape(-1, 1, groups, group_rows).sum(-1)
         seen = jnp.where(self.is_real(positions), positions + 1 - self.firsts(positions), 0)
-        visible = jnp.maximum(seen.astype(jnp.float32).sum(-1, keepdims=True), 1)
-        return 1 - (dropped.astype(jnp.float32) * rows).sum(-1) / visible
+        visible = jnp.maximum(seen.astype(jnp.float32).sum(-1, keepdims=True), 1)  # [B, 1] pairs
+        density = 1 - (dropped.astype(jnp.float32) * rows).sum(-1) / visible
+        if self.traced_window is None:
+            return density
+        return jnp.where(self.traced_window[:, None] < 0, jnp.nan, density)
 
     def before(self, position: jax.Array) -> "Mask":
         return dataclasses.replace(self, stop=jnp.clip(position, self.start, self.stop))

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 from anchor_jax import backends
 from anchor_jax.backends import Implementation
 from anchor_jax.core.online_softmax import precision_for
+from anchor_jax.core.scoring import Scoring
 from anchor_jax.nn import flax_mask
 from anchor_jax.op import checks
 from anchor_jax.op.attention import anchor_attention
@@ -19,11 +20,14 @@ type _Function = Callable[..., jax.Array]
 
 
 def make_attention_fn(
-    config: AnchorConfig = AnchorConfig(),
+    config: AnchorConfig | None = AnchorConfig(),
     implementation: Implementation = None,
     *,
     is_causal: bool = False,
     lookahead: bool | None = None,
+    scale: float | None = None,
+    local_window_size: checks.WindowSize = None,
+    logits_soft_cap: float | None = None,
 ) -> Callable[..., jax.Array]:
     """An `attention_fn` for the stock NNX and Linen attention modules, where they are causal.
 
@@ -33,20 +37,36 @@ def make_attention_fn(
     Something must say that a call is causal: its mask, its `is_causal`, or `is_causal` here. A mask
     may add padding and segments. A row whose own key is masked is padding, and comes out as zeros.
     Any other mask raises; under `jit`, where only its values tell, that sequence comes out as NaN.
-    One row over many keys, which is decoding, is dense and sees what its mask says. A bias, active
-    dropout, or a request for the attention weights raises.
+    One row over many keys, which is decoding, is dense and sees what its mask says. It stands at
+    the last key that it sees. A bias, active dropout, or a request for the weights raises.
 
     Args:
-        config, implementation, lookahead: As in `anchor_attention`.
+        config: How stripes are selected. None is dense attention.
+        implementation, lookahead, scale, logits_soft_cap: As in `anchor_attention`.
         is_causal: Every call is causal, whatever its mask.
+        local_window_size: As in `anchor_attention`. A mask may hold the same band, or leave it out.
+
+    Returns:
+        A function of query [*batch, T, N, D], key [*batch, S, K, D] and value [*batch, S, K, Dv],
+        with Flax's other arguments. It returns [*batch, T, N, Dv].
     """
-    with_defaults(config)
+    if config is not None:
+        with_defaults(config)
+    scale = checks.checked_scale(scale)
+    logits_soft_cap = checks.checked_positive("logits_soft_cap", logits_soft_cap)
+    checks.window_sides(local_window_size)
     backends.check_name(implementation)
     if not isinstance(is_causal, bool):
         raise TypeError(f"is_causal must be True or False, got {is_causal!r}")
     is_always_causal = is_causal
     op = functools.partial(
-        anchor_attention, config=config, implementation=implementation, lookahead=lookahead
+        anchor_attention,
+        config=config,
+        implementation=implementation,
+        lookahead=lookahead,
+        scale=scale,
+        local_window_size=local_window_size,
+        logits_soft_cap=logits_soft_cap,
     )
 
     # Linen passes only the arguments named here, so naming one is what lets it be refused.
@@ -100,11 +120,15 @@ def make_attention_fn(
         batch = query.shape[:-3]
         dtype = dtype or jnp.result_type(query, key, value)
         arrays = [flax_mask.per_sequence(x.astype(dtype), batch) for x in (query, key, value)]
+        window = None
+        if local_window_size is not None:
+            window = checks.window_as_array(local_window_size, key.shape[-3])
         if mask is not None and query.shape[-3] != key.shape[-3]:
-            out = _decoded(arrays, flax_mask.per_sequence(mask, batch))
+            scoring = checks.checked_scoring(query, scale, logits_soft_cap)
+            out = _decoded(arrays, flax_mask.per_sequence(mask, batch), window, scoring)
         else:
-            out = _attended(op, arrays, mask, batch, is_always_causal or bool(is_causal))
-        return out.reshape(query.shape)
+            out = _attended(op, arrays, mask, window, batch, is_always_causal or bool(is_causal))
+        return out.reshape(*query.shape[:-1], value.shape[-1])
 
     return attention_fn
 
@@ -154,16 +178,42 @@ def _position_of_each_row(positions: ArrayLike, query: jax.Array) -> jax.Array:
     return jax.reshard(each, sharding.update(spec=jax.P(*sharding.spec[:-2])))
 
 
-def _decoded(arrays: list[jax.Array], mask: jax.Array) -> jax.Array:
+@jax.jit
+def _decoded(
+    arrays: list[jax.Array], mask: jax.Array, window: jax.Array | None, scoring: Scoring
+) -> jax.Array:
+    """Dense attention of one row, [B, 1, N, D], under a mask [B, N or 1, 1, S or 1]."""
     query, key, value = arrays
-    with jax.default_matmul_precision(precision_for(query.dtype).name.lower()):
-        return jax.nn.dot_product_attention(query, key, value, mask=mask != 0)
+    batch_size, _, heads, head_dim = query.shape
+    keys, kv_heads = key.shape[1:3]
+    checks.check_heads(query, key, value)
+
+    is_seen = jnp.broadcast_to(mask[:, :, 0] != 0, (batch_size, heads, keys))
+    if window is not None:
+        ids = jnp.arange(keys)[None, None]
+        position = jnp.where(is_seen, ids, 0).max((1, 2), keepdims=True)  # [B, 1, 1]
+        is_seen &= ids >= position - window
+    is_seen = is_seen.reshape(batch_size, kv_heads, -1, keys)  # [B, K, N / K, S]
+
+    einsum = functools.partial(
+        jnp.einsum,
+        precision=precision_for(query.dtype),
+        preferred_element_type=jnp.promote_types(query.dtype, jnp.float32),
+    )
+    rows = query.reshape(batch_size, kv_heads, -1, head_dim)  # [B, K, N / K, D]
+    scores = scoring.capped(einsum("bkhd,bskd->bkhs", rows, key) * scoring.scale)
+    weights = jax.nn.softmax(jnp.where(is_seen, scores, jnp.finfo(scores.dtype).min))
+    out = einsum("bkhs,bskd->bkhd", weights.astype(value.dtype), value)
+    if window is not None:
+        out *= jnp.where(window < 0, jnp.nan, 1)
+    return out.reshape(batch_size, 1, heads, -1).astype(query.dtype)
 
 
 def _attended(
     op: _Function,
     arrays: list[jax.Array],
     mask: jax.Array | None,
+    window: jax.Array | None,
     batch: tuple[int, ...],
     is_causal: bool,
 ) -> jax.Array:
@@ -179,14 +229,14 @@ def _attended(
     if mask is None:
         return op(*arrays)
 
-    segments, is_real, is_expressed = flax_mask.read(mask, batch, length, is_causal)
+    segments, is_real, is_expressed = flax_mask.read(mask, batch, length, is_causal, window)
     known = checks.known_value(is_expressed)
     if known is not None and not known.all():
         raise ValueError(
             f"anchor attention cannot express the mask of sequence {known.argmin()}. It takes "
             "True or 1 where a key is seen, and 0 elsewhere: make_causal_mask, or is_causal=True, "
             "combined with padding at either end and with segments that are runs of equal ids, "
-            "alike in all heads. For a band, use AnchorAttention(local_window_size=...)."
+            "alike in all heads. For a band, use make_attention_fn(local_window_size=...)."
         )
     is_one_segment = known is not None and not segments.any()
     out = op(*arrays, segment_ids=None if is_one_segment else segments)

@@ -38,13 +38,22 @@ def per_sequence(x: jax.Array, batch: tuple[int, ...]) -> jax.Array:
 
 
 @jax.jit(static_argnames=("batch", "length", "is_causal"))
-def read(mask: jax.Array, batch: tuple[int, ...], length: int, is_causal: bool) -> Reading:
-    """Of a mask from `with_all_axes`. Unless `is_causal`, it must have all its rows and columns."""
+def read(
+    mask: jax.Array,
+    batch: tuple[int, ...],
+    length: int,
+    is_causal: bool,
+    window: jax.Array | None = None,
+) -> Reading:
+    """Of a mask from `with_all_axes`. Unless `is_causal`, it must have all its rows and columns.
+
+    It need not let a row see the keys that a sliding `window`, a scalar, hides anyway.
+    """
     own_batch = mask.shape[:-3]
     mask = per_sequence(mask, own_batch)  # [b, N or 1, T or 1, T or 1]
     is_seen = mask != 0
     if mask.shape[2:] == (length, length):
-        reading = _read_square(is_seen, is_causal)
+        reading = _read_square(is_seen, is_causal, window)
     else:
         reading = _read_line(is_seen, length)
     # A mask that is meant to be added to the scores has 0 where a key is seen.
@@ -53,7 +62,7 @@ def read(mask: jax.Array, batch: tuple[int, ...], length: int, is_causal: bool) 
     return Reading(*(per_sequence(x.reshape(own_batch + x.shape[1:]), batch) for x in reading))
 
 
-def _read_square(is_seen: jax.Array, is_causal: bool) -> Reading:
+def _read_square(is_seen: jax.Array, is_causal: bool, window: jax.Array | None) -> Reading:
     """Of bool [b, N or 1, T, T]."""
     positions = jnp.arange(is_seen.shape[-1])
     rows, keys = positions[None, :, None], positions[None, None, :]
@@ -65,6 +74,8 @@ def _read_square(is_seen: jax.Array, is_causal: bool) -> Reading:
 
     wanted = ((keys >= segments[..., None]) & (keys <= rows))[:, None]
     is_right = (is_seen == wanted) | ~is_real[:, None, :, None]
+    if window is not None:
+        is_right |= (keys < rows - window)[:, None]
     sees_padding = is_seen & ~is_real[:, None, None, :]
     return Reading(segments, is_real, (is_right & ~sees_padding).all((1, 2, 3)))
 

@@ -1,6 +1,5 @@
 """Turns a caller's arguments into checked ones, or says what is wrong with them."""
 
-import functools
 import math
 import numbers
 from typing import Any
@@ -11,14 +10,17 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from anchor_jax.core.geometry import spanned
-from anchor_jax.core.mask import Mask, run_starts
+from anchor_jax.core.mask import ENDLESS, Mask, run_starts
 from anchor_jax.core.scoring import Scoring
+from anchor_jax.core.stripes import Stripes
 from anchor_jax.op.sharding import whole_along_tokens
 
 DTYPES = ("float32", "bfloat16", "float16")
 
+type WindowSize = int | jax.Array | tuple[int | jax.Array, int | jax.Array] | None
 
-def batched(*arrays: Any) -> list[Any]:
+
+def batched(*arrays: jax.Array) -> list[jax.Array]:
     """With a batch axis, if the first is [T, N, D]."""
     if getattr(arrays[0], "ndim", None) != 3:
         return list(arrays)
@@ -60,8 +62,15 @@ def check_arrays(query: jax.Array, key: jax.Array, value: jax.Array | None) -> N
             raise TypeError(f"{name} must be float32, bfloat16 or float16, got {x.dtype}")
         if x.dtype != query.dtype:
             raise TypeError(f"{name} must have query's dtype, {query.dtype}, got {x.dtype}")
-    if value is not None and value.shape != key.shape:
-        raise ValueError(f"value must have key's shape, {key.shape}, got {value.shape}")
+    check_heads(query, key, value)
+
+
+def check_heads(query: jax.Array, key: jax.Array, value: jax.Array | None) -> None:
+    """That the shapes fit each other."""
+    if value is not None and value.shape[:3] != key.shape[:3]:
+        raise ValueError(
+            f"value must have key's shape, {key.shape}, but for its head size; got {value.shape}"
+        )
     for axis, what in ((0, "batch size"), (3, "head size")):
         if key.shape[axis] != query.shape[axis]:
             raise ValueError(
@@ -74,43 +83,96 @@ def check_arrays(query: jax.Array, key: jax.Array, value: jax.Array | None) -> N
         )
 
 
+def check_stripes(stripes: object, query: jax.Array, key: jax.Array) -> None:
+    if not isinstance(stripes, Stripes):
+        raise TypeError(f"stripes must come from select_stripes, got {type(stripes).__name__}")
+    batch_size, heads = stripes._planes.shape[:2]
+    made_for = (batch_size, stripes._queries, heads, stripes._keys)
+    wanted = (*query.shape[:3], key.shape[1])
+    if made_for != wanted:
+        raise ValueError(f"stripes were selected for (B, T, N, S) = {made_for}, got {wanted}")
+
+
 def checked_scoring(
-    query: Any, scale: Any = None, cap: Any = None, sink_logits: ArrayLike | None = None
+    query: jax.Array, scale: object = None, cap: object = None, sink_logits: ArrayLike | None = None
 ) -> Scoring:
     heads, head_dim = query.shape[-2:]
-    if isinstance(scale, jax.core.Tracer):
-        raise TypeError("scale must be known when tracing; multiply query by a traced scale")
     if sink_logits is not None:
         sink_logits = checked_per_head("sink_logits", sink_logits, heads)
-    scale = checked_positive("scale", scale) or Scoring.usual(head_dim).scale
-    return Scoring(scale, checked_positive("logits_soft_cap", cap), sink_logits)
+    return Scoring(
+        scale=checked_scale(scale) or Scoring.usual(head_dim).scale,
+        cap=checked_positive("logits_soft_cap", cap),
+        sink_logits=sink_logits,
+    )
 
 
-def checked_positive(name: str, x: Any) -> float | None:
+def checked_scale(scale: object) -> float | None:
+    if isinstance(scale, jax.core.Tracer):
+        raise TypeError("scale must be known when tracing; multiply query by a traced scale")
+    return checked_positive("scale", scale)
+
+
+def checked_positive(name: str, x: object) -> float | None:
+    if x is None:
+        return None
     if isinstance(x, jax.core.Tracer):
         raise TypeError(f"{name} must be known when tracing; make it a static argument")
     if isinstance(x, jax.Array | np.ndarray) and x.ndim == 0:
         x = float(x)
-    if x is not None and (
-        isinstance(x, bool) or not (isinstance(x, numbers.Real) and 0 < float(x) < math.inf)
-    ):
+    if isinstance(x, bool) or not (isinstance(x, numbers.Real) and 0 < float(x) < math.inf):
         raise ValueError(f"{name} must be a positive number, or None, got {x!r}")
-    return None if x is None else float(x)
+    return float(x)
 
 
-def checked_window(size: Any) -> int | None:
-    """The keys before its own that a row sees. No row sees later ones, whatever the right size."""
-    if size is None:
-        return None
-    sides = size if isinstance(size, tuple | list) else (size, size)
-    if len(sides) != 2 or not all(
-        isinstance(x, numbers.Integral) and not isinstance(x, bool) and int(x) >= 0 for x in sides
-    ):
+def checked_window(size: object) -> int | None:
+    """`Mask.sliding_window`, where the size cannot be an array."""
+    sides = window_sides(size)
+    if _has_an_array(sides):
         raise ValueError(
-            "local_window_size must be an integer from 0, or (left, right), known when tracing, "
-            f"got {size!r}; (n - 1, 0) sees the last n keys, and None sees all"
+            f"local_window_size must be a Python integer here, got {size!r}; "
+            "anchor_attention and make_attention_fn take a traced one"
         )
-    return min(int(sides[0]), 2**30)
+    return min(int(sides[0]), ENDLESS) if sides else None
+
+
+def window_sides(size: object) -> tuple[int | jax.Array, ...]:
+    """`(left, right)`, or nothing for None. No row sees later keys, whatever the right side."""
+    if size is None:
+        return ()
+    sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
+    if len(sides) != 2 or not all(map(_may_be_a_side, sides)):
+        raise ValueError(
+            "local_window_size must be an integer from 0, or (left, right), where an integer may "
+            f"be a scalar array; got {size!r}. (n - 1, 0) sees the last n keys, and None sees all"
+        )
+    return sides
+
+
+def _may_be_a_side(x: object) -> bool:
+    if not isinstance(x, jax.Array | np.ndarray):
+        return isinstance(x, numbers.Integral) and not isinstance(x, bool) and int(x) >= 0
+    if x.ndim != 0 or not jnp.issubdtype(x.dtype, jnp.integer):
+        return False
+    known = known_value(x)
+    return known is None or int(known) >= 0
+
+
+def _has_an_array(sides: tuple[int | jax.Array, ...]) -> bool:
+    return any(isinstance(x, jax.Array | np.ndarray) for x in sides)
+
+
+def window_as_array(size: object, keys: int) -> jax.Array:
+    """An int32 scalar: `ENDLESS` if the window covers all the keys, and -1 if it is negative."""
+
+    def narrowed(side: int | jax.Array) -> jax.Array:
+        """To int32, with no wrapping round."""
+        if (known := known_value(side)) is not None:
+            return jnp.int32(min(int(known), ENDLESS))
+        dtype = jnp.iinfo(jnp.result_type(side))
+        return jnp.clip(side, max(dtype.min, -1), min(dtype.max, ENDLESS)).astype(jnp.int32)
+
+    left, right = map(narrowed, window_sides(size))
+    return jnp.where(right < 0, -1, jnp.where(left >= keys - 1, ENDLESS, left))
 
 
 def checked_segments(ids: ArrayLike | None, shape: tuple[int, ...]) -> jax.Array | None:
@@ -160,14 +222,12 @@ def checked_mask(
     query_seq_lengths: ArrayLike | None,
     key_value_seq_lengths: ArrayLike | None,
     segment_ids: ArrayLike | None = None,
-    local_window_size: Any = None,
+    local_window_size: object = None,
 ) -> Mask:
     """Values that are known now are refused if out of range. Traced ones are clipped."""
-    batch_size, queries, keys = math.prod(query.shape[:-3]), query.shape[-3], key.shape[-3]
-    if query.ndim == 3:
-        lengths: Any = (query_seq_lengths, key_value_seq_lengths)
-        lengths = [x if x is None or np.shape(x) != () else [x] for x in lengths]
-        query_seq_lengths, key_value_seq_lengths = lengths
+    batch_size = math.prod(query.shape[:-3])
+    queries = query.shape[-3]
+    keys = key.shape[-3]
     if q_offset is None and queries != keys:
         raise ValueError(
             f"query has {queries} rows and key has {keys}, so q_offset must give the first "
@@ -175,22 +235,31 @@ def checked_mask(
             + (f": {keys - queries} if the queries are the last rows" if keys > queries else "")
         )
 
-    per_sequence = functools.partial(checked_counts, batch_size=batch_size)
+    start = checked_counts("q_offset", q_offset, 0, keys, batch_size=batch_size)
     # With a length given, rows may run past the keys as padding. With none, that is a mistake.
     has_lengths = query_seq_lengths is not None or key_value_seq_lengths is not None
     known_offset = known_value(q_offset)
-    start = per_sequence("q_offset", q_offset, 0, keys)
     if known_offset is not None and not has_lengths and known_offset.max() + queries > keys:
         raise ValueError(
             f"{queries} queries from q_offset={known_offset.tolist()} run past the {keys} keys; "
             "key must include the queries' own keys"
         )
+
+    def lengths(name: str, x: ArrayLike | None, most: int) -> jax.Array:
+        if query.ndim == 3 and x is not None and np.shape(x) == ():  # Of the one sequence.
+            known = known_value(x)
+            x = jnp.reshape(x, 1) if known is None else known.reshape(1)
+        return checked_counts(name, x, most, most, batch_size=batch_size)
+
     stop = jnp.minimum(
-        start + per_sequence("query_seq_lengths", query_seq_lengths, queries, queries),
-        per_sequence("key_value_seq_lengths", key_value_seq_lengths, keys, keys),
+        start + lengths("query_seq_lengths", query_seq_lengths, queries),
+        lengths("key_value_seq_lengths", key_value_seq_lengths, keys),
     )
     stop = jnp.where(start < 0, 0, jnp.maximum(stop, start))
     segments = checked_segments(segment_ids, key.shape[:-2])
+    if _has_an_array(window_sides(local_window_size)):
+        window = jnp.broadcast_to(window_as_array(local_window_size, keys), batch_size)
+        return Mask(start.clip(0), stop, segments, traced_window=window)
     return Mask(start.clip(0), stop, segments, checked_window(local_window_size))
 
 
@@ -214,25 +283,31 @@ def checked_counts(
 def mask_differs(selected: Mask, attended: Mask) -> jax.Array | None:
     """Raises if the masks are known to differ. If they are traced, says where they do: bool [B]."""
     advice = "pass the same q_offset, lengths, segment_ids and local_window_size to both calls"
-    kinds = [(x.segments is None, x.sliding_window) for x in (selected, attended)]
+    kinds = [
+        (x.segments is None, x.sliding_window, x.traced_window is None)
+        for x in (selected, attended)
+    ]
     if kinds[0] != kinds[1]:
         raise ValueError(f"stripes were selected for other segments or another window; {advice}")
+    # [B, fields], of which the first two are the start and the stop.
     was, now = (jnp.column_stack(jax.tree.leaves(x)) for x in (selected, attended))
     differs = (was != now).any(1)
     if (known := known_value(differs)) is None:
         return differs
     if known.any():
         old, new = was[:, :2].tolist(), now[:, :2].tolist()
-        what = "other segments" if old == new else f"the positions {old}, got {new}"
+        what = f"the positions {old}, got {new}"
+        if old == new:
+            what = "other segments or another window"
         raise ValueError(f"stripes were selected for {what}; {advice}")
     return None
 
 
-def count_groups(queries: int, mask: Mask, size: int) -> int:
+def count_groups(queries: int, mask: Mask, group_rows: int) -> int:
+    """How many groups the rows of all devices touch, wherever a traced offset may put them."""
     known = mask.known_start
-    return spanned(
-        queries * mask.shares, size, None if known is None else int((known % size).max())
-    )
+    lead = None if known is None else int((known % group_rows).max())
+    return spanned(queries * mask.shares, group_rows, lead)
 
 
 def known_value(x: ArrayLike | None) -> np.ndarray | None:

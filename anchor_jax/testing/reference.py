@@ -1,15 +1,16 @@
 """The algorithm in float64 NumPy, written for reading. It shares no code with the backends.
 
 Everything here takes one head of one sequence: `query` [T, D] holds its real rows, the first at
-position `offset`, and `key` and `value` [S, D] start at position 0. Stripes are weights: 0
-for a key that is none, and otherwise how many keys it stands for.
+position `offset`, and `key` [S, D] and `value` [S, Dv] start at position 0. Stripes are weights:
+0 for a key that is none, and otherwise how many keys it stands for.
 """
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
+import numbers
+from collections.abc import Iterator, Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 BLOCK = 128
 
@@ -149,8 +150,9 @@ class Head:
         return self.received(self.chosen(rule, theta, budget, probes, slack))
 
     def attend(self, value: np.ndarray, stripes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The output [T, D] and the log-sum-exp [T], on `stripes` [groups, S]."""
-        out, lse = np.zeros(self.query.shape), np.zeros(len(self.query))
+        """The output [T, Dv] and the log-sum-exp [T], on `stripes` [groups, S]."""
+        out = np.zeros((len(self.query), value.shape[1]))
+        lse = np.zeros(len(self.query))
         for kept, (_, positions) in zip(stripes, self.groups(), strict=False):
             for block in _blocks(positions):
                 scores, rows = _raised(self.scores(block, kept), kept), block - self.offset
@@ -167,10 +169,8 @@ class Head:
         d_query, d_key, d_value = (np.zeros(x.shape) for x in (self.query, self.key, value))
         for kept, (_, positions) in zip(stripes, self.groups(), strict=False):
             scores, rows = self.scores(positions, kept), positions - self.offset
-            keys, weights = (
-                np.arange(scores.shape[1]),
-                np.exp(_raised(scores, kept) - lse[rows, None]),
-            )
+            keys = np.arange(scores.shape[1])
+            weights = np.exp(_raised(scores, kept) - lse[rows, None])
             delta = (d_out[rows] * out[rows]).sum(1) - d_lse[rows]
             slopes = weights * (d_out[rows] @ value[keys].astype(np.float64).T - delta[:, None])
             if self.cap is not None:
@@ -219,32 +219,46 @@ def heads(
     key: np.ndarray,
     step: int,
     scale: float | None = None,
-    q_offset: Any = None,
-    query_seq_lengths: Any = None,
-    key_value_seq_lengths: Any = None,
-    segment_ids: Any = None,
-    local_window_size: Any = None,
+    q_offset: ArrayLike | None = None,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
+    local_window_size: ArrayLike | Sequence[ArrayLike] | None = None,
     logits_soft_cap: float | None = None,
-    sink_logits: Any = None,
+    sink_logits: ArrayLike | None = None,
     lookahead: bool = True,
 ) -> Iterator[tuple[int, int, int, Head]]:
     """From the op's arguments: (sequence, query head, KV head, its real rows), for each."""
-    batch_size, length, count, head_dim = query.shape
+    batch_size, length, query_heads, head_dim = query.shape
     offsets = np.broadcast_to(0 if q_offset is None else q_offset, batch_size)
     keys = key.shape[1] if key_value_seq_lengths is None else np.asarray(key_value_seq_lengths)
-    rows = np.clip(keys - offsets, 0, length if query_seq_lengths is None else query_seq_lengths)
-    window = None if local_window_size is None else np.ravel(local_window_size)[0]
-    for b, n in np.ndindex(batch_size, count):
-        kv, factor = n // (count // key.shape[2]), scale or head_dim**-0.5
-        ids = None if segment_ids is None else np.asarray(segment_ids)[b]
-        logit = -np.inf if sink_logits is None else float(sink_logits[n])
-        features = (ids, window, logits_soft_cap, logit, lookahead)
-        yield (
-            b,
-            n,
-            kv,
-            Head(query[b, : rows[b], n], key[b, :, kv], step, factor, offsets[b], *features),
+    most_rows = length if query_seq_lengths is None else np.asarray(query_seq_lengths)
+    rows = np.clip(keys - offsets, 0, most_rows)  # [B]
+    for b, n in np.ndindex(batch_size, query_heads):
+        kv = n // (query_heads // key.shape[2])
+        head = Head(
+            query=query[b, : rows[b], n],
+            key=key[b, :, kv],
+            step=step,
+            scale=scale or head_dim**-0.5,
+            offset=offsets[b],
+            segment_ids=None if segment_ids is None else np.asarray(segment_ids)[b],
+            sliding_window=_sliding_window(local_window_size, key.shape[1]),
+            cap=logits_soft_cap,
+            sink_logit=-np.inf if sink_logits is None else float(np.asarray(sink_logits)[n]),
+            lookahead=lookahead,
         )
+        yield b, n, kv, head
+
+
+def _sliding_window(size: ArrayLike | Sequence[ArrayLike] | None, keys: int) -> int | None:
+    """A size that is given as an array means that there is no window, if it covers all the keys."""
+    if size is None:
+        return None
+    sides = size if isinstance(size, tuple | list) else [size]
+    is_array = not all(isinstance(x, numbers.Integral) for x in sides)
+    left = int(np.ravel(sides[0])[0])
+    return None if is_array and left >= keys - 1 else left
 
 
 def _blocks(positions: np.ndarray) -> list[np.ndarray]:

@@ -84,9 +84,7 @@ def run(implementation: str | None, timeout: float) -> Iterator[dict[str, Any]]:
 
     def one(job: tuple[str, str, bool]) -> dict[str, Any]:
         name, mode, backward = job
-        result = trial.run(
-            backends.canonical(name), target.gpu, timeout, mode=mode, backward=backward
-        )
+        result = trial.run(name, target.gpu, timeout, mode=mode, backward=backward)
         return {"backend": name, "mode": mode, "backward": backward, **result}
 
     with concurrent.futures.ThreadPoolExecutor() as pool:

@@ -54,7 +54,7 @@ def verify(
     *,
     fused: bool = False,
     gradients: bool = False,
-    local_window_size: int | None = None,
+    local_window_size: int | np.ndarray | None = None,
     logits_soft_cap: float | None = None,
     head_thetas: Any = None,
     head_budgets: Any = None,
@@ -66,16 +66,20 @@ def verify(
 
     With `fused`, attention selects for itself, and must arrive at the stripes of `select_stripes`.
     With `gradients`, those of a random loss are checked too.
+    A `local_window_size` is traced if it is an array.
     `watch` is entered for the run alone, after the compile.
     """
     where = {name: np.asarray(x) for name, x in where.items()}
     fixed = {"local_window_size": local_window_size, "logits_soft_cap": logits_soft_cap}
     fixed |= {"lookahead": lookahead}
+    if isinstance(local_window_size, np.ndarray):
+        where["local_window_size"] = fixed.pop("local_window_size")
     limits = {"head_thetas": head_thetas, "head_budgets": head_budgets}
     limits = {name: np.asarray(x, np.float32) for name, x in limits.items() if x is not None}
     random, slopes = np.random.default_rng(0), None
     if gradients:
-        d_out, d_lse = (random.normal(size=query.shape[:n]) for n in (4, 3))
+        d_out = random.normal(size=(*query.shape[:3], value.shape[3]))
+        d_lse = random.normal(size=query.shape[:3])
         slopes = (d_out.astype(query.dtype), d_lse.astype(np.float32))
     arguments = (
         query,

@@ -64,11 +64,6 @@ class ChoiceTest(parameterized.TestCase):
         target = backends.Target("cuda", major)
         self.assertEqual(backends.choose(None, jnp.dtype(dtype), head_dim, target), want)
 
-    def test_triton_is_another_name_for_mosaic_mma(self):
-        target = backends.Target("cuda", 8)
-        self.assertEqual(*(backends.resolve(x, SHAPE, target) for x in ("triton", "mosaic_mma")))
-        self.assertIn("mosaic_gpu", self.lowered("cuda", implementation="triton"))
-
     @absltest.skipUnless(jax.default_backend() == "cpu", "a GPU would be its own target")
     def test_compiling_with_no_gpu_follows_the_target_and_checks_nothing(self):
         with no_warning(), mock.patch.object(processes, "run_json", side_effect=AssertionError):

@@ -59,6 +59,8 @@ def _call(function, results, *arguments):
 def _heads(task, plan):
     where = {"q_offset": task.mask.start, "key_value_seq_lengths": task.mask.stop}
     where |= {"segment_ids": task.mask.segments, "local_window_size": task.mask.sliding_window}
+    if task.mask.traced_window is not None:
+        where["local_window_size"] = int(task.mask.traced_window[0])
     where |= {"scale": plan.scoring.scale, "logits_soft_cap": plan.scoring.cap}
     where["lookahead"] = not plan.selection.is_for_next_group
     if getattr(task, "sink_logits", None) is not None:

@@ -12,11 +12,11 @@ from absl.testing import absltest
 from anchor_jax import AnchorConfig, backends
 from anchor_jax.backends.records import Records
 from anchor_jax.bench import decoding, measure, op, report
-from studies import balance, lone_keys
 from anchor_jax.models import Llama
 from anchor_jax.selection.config import with_defaults
 from anchor_jax.system import processes, progress
 from anchor_jax.testing.verify import MismatchError
+from studies import balance, lone_keys
 from tests import support
 
 SMALL = ("--tokens=2048", "--heads=2", "--kv-heads=1", "--head-dim=64", "--repeats=1")

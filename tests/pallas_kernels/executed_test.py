@@ -120,7 +120,7 @@ class RaggedTest(parameterized.TestCase):
         verify(*arrays, AnchorConfig(budget=0.5), driver("H100"), fused=True)
 
     def test_the_fallback_on_hopper(self):
-        self.check(driver("H100", "triton"), "bfloat16", 32, LIMITS["budget"])
+        self.check(driver("H100", "mosaic_mma"), "bfloat16", 32, LIMITS["budget"])
 
     @parameterized.parameters(itertools.product(("H100", "A100"), (64, 128), (1, 2)))
     def test_other_tilings(self, name, head_dim, place):
