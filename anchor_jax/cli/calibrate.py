@@ -9,7 +9,7 @@ import os
 from pathlib import Path
 
 from anchor_jax.cli import options
-from anchor_jax.evaluation import calibration, texts
+from anchor_jax.evaluation import calibration, llama_subject, texts
 from anchor_jax.system import cluster, hardware, progress
 
 
@@ -43,7 +43,8 @@ def run(args: argparse.Namespace) -> None:
     config, tokenizer = options.inspect_model(args)
     calibration.check_model(config)
     tokens, held_out, source = texts.two_parts(text, tokenizer, config, args.tokens)
-    calibration.check_request(len(tokens), options.config(args).step, args.density, args.max_kl)
+    layout = llama_subject.layout_of(config, tokens[None])
+    calibration.check_request(layout, options.config(args).step, args.density, args.max_kl)
     model = options.load_model(args)
     found = calibration.run(model, tokens, args.density, args.max_kl, held_out)
     if cluster.is_first():
@@ -59,7 +60,7 @@ def run(args: argparse.Namespace) -> None:
                 "hardware": hardware.describe(),
                 "out": str(out),
                 "fitted": found.fitted,
-                "held_out": found.held_out | {"text": source},
+                "held_out": {**found.held_out, "text": source},
                 "seconds": clock.seconds,
             }
         )

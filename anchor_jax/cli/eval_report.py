@@ -1,100 +1,79 @@
-"""The scores of `anchor-jax eval`, as tables."""
+"""The results of `anchor-jax eval`, as tables."""
 
-from typing import Any
+from collections.abc import Iterable
 
 from anchor_jax.cli import options
-from anchor_jax.evaluation.haystacks import TASKS
+from anchor_jax.evaluation import report
+from anchor_jax.evaluation.cases import Summary
+from anchor_jax.evaluation.comparison import Comparison, Recall
+from anchor_jax.evaluation.decision import Decision
+from anchor_jax.evaluation.jobs import Results, Search
+from anchor_jax.evaluation.retrieval import Retrieval
+from anchor_jax.selection.config import as_flags
 
 
-def show(scores: dict[str, Any], setting: str) -> None:
-    if search := scores.get("search"):
-        print(f"\nThe sparsest setting found on these {search['tokens']:,} tokens has density")
-        print(f"{search['density']:.3f} and KL {search['kl']:.2g}:\n")
-        print(f"    {search['flags']}\n    {search['python']}\n")
-        print("It was measured on this text at this length. Check it on others with eval.")
+def show(results: Results, setting: str) -> None:
+    if results.search:
+        _search(results.search)
         return
-    if "comparison" in scores:
-        _comparison(scores["comparison"], setting)
+    if results.comparison:
+        _comparison(results.comparison, setting)
         return
     print(setting)
-    if "fidelity" in scores:
-        _fidelity(scores["fidelity"])
-    answered = {
-        f"{name} at {int(length):,}": result
-        for name in TASKS
-        for length, result in scores.get(name, {}).items()
-    }
-    if "data" in scores:
-        answered[f"your cases, metric {scores['data']['metric']}"] = scores["data"]
+    if results.fidelity:
+        _fidelity(results.fidelity.values())
+    answered = results.answered()
+    if results.data:
+        answered[f"your cases, metric {results.data['metric']}"] = results.data
     if answered:
         _retrieval(answered)
 
 
-def show_decision(x: dict[str, Any]) -> None:
-    print(f"\nOn {x['tokens']:,} tokens:")
-    times = "{sparse:.2f} s against {dense:.2f} s".format(**x["seconds"])
-    options.print_table(
-        [
-            ["measured speedup", f"{x['speedup']:.2f}x", times],
-            ["KL of this setting", f"{x['kl']:.5f}", ""],
-        ]
-        + [
-            [f"KL of {name}", f"{kl:.5f}", "with dense attention"]
-            for name, kl in x["yardsticks"].items()
-        ]
-    )
-    print(f"\nUse {x['use']} attention: {x['reason']}.")
+def show_decision(decision: Decision) -> None:
+    print(f"\nOn {decision['tokens']:,} tokens:")
+    times = "{sparse:.2f} s against {dense:.2f} s".format(**decision["seconds"])
+    rows = [
+        ["measured speedup", f"{decision['speedup']:.2f}x", times],
+        ["KL of this setting", f"{decision['kl']:.5f}", ""],
+    ]
+    for name, kl in decision["yardsticks"].items():
+        rows.append([f"KL of {name}", f"{kl:.5f}", "with dense attention"])
+    options.print_table(rows)
+    print(f"\nUse {decision['use']} attention: {decision['reason']}.")
 
 
-def _fidelity(by_length: dict[str, Any]) -> None:
-    def cells(length: str, x: dict[str, Any]) -> dict[str, str]:
-        recall, perplexities = x["recall"], (x["perplexity"], x["dense_perplexity"])
-        worst = "layer {layer}, head {head}".format(**recall["worst_head_at"])
-        return {
-            "tokens": f"{int(length):,}",
-            "density": f"{x['density']:.3f}",
-            "KL from dense, nats": f"{x['kl']:.5f}",
-            "top-1 agreement": f"{x['top1_agreement']:.1%}",
-            "perplexity (dense)": "{:.3f} ({:.3f})".format(*perplexities)
-            if all(perplexities)
-            else "",
-            "recall, mean": f"{recall['mean']:.2%}",
-            "recall, worst head": f"{recall['worst_head']:.2%} ({worst})",
-            "recall, worst 1% of rows": f"{recall['worst_1_percent']:.2%}",
-        }
+def _search(search: Search) -> None:
+    print(f"\nThe sparsest setting found on these {search.tokens:,} tokens has density")
+    print(f"{search.scores['density']:.3f} and KL {search.scores['kl']:.2g}:\n")
+    print(f"    {as_flags(search.config)}\n    {search.as_python}\n")
+    print("It was measured on this text at this length. Check it on others with eval.")
 
-    columns = [cells(*item) for item in by_length.items()]
+
+def _fidelity(reports: Iterable[report.Report]) -> None:
+    columns = [report.cells_of(x) for x in reports]
     print()
     options.print_table([[name, *(column[name] for column in columns)] for name in columns[0]])
 
 
-def _retrieval(results: dict[str, Any]) -> None:
-    def scored(x: dict[str, Any]) -> str:
-        return "{:.0%} ({:.0%} to {:.0%})".format(x["score"], *x["interval"])
+def _retrieval(results: dict[str, Retrieval]) -> None:
+    def scored(summary: Summary) -> str:
+        return "{:.0%} ({:.0%} to {:.0%})".format(summary["score"], *summary["interval"])
 
+    rows = [["score (95% interval)", "cases", "dense", "sparse", "same answer"]]
+    for name, result in results.items():
+        scores = [scored(result["dense"]), scored(result["sparse"])]
+        rows.append([name, str(result["cases"]), *scores, f"{result['same_answer']:.0%}"])
     print()
-    options.print_table(
-        [["score (95% interval)", "cases", "dense", "sparse", "same answer"]]
-        + [
-            [
-                name,
-                str(x["cases"]),
-                scored(x["dense"]),
-                scored(x["sparse"]),
-                f"{x['same_answer']:.0%}",
-            ]
-            for name, x in results.items()
-        ]
-    )
+    options.print_table(rows)
 
 
-def _comparison(result: dict[str, Any], setting: str) -> None:
+def _comparison(result: Comparison, setting: str) -> None:
     print(f"{result['tokens']:,} tokens; recall in layers {result['layers']}, KL with all sparse.")
     print("The other methods are our reimplementations, as masks.\n")
     rows = [["method", "density", "recall", "worst head", "density, all layers", "KL"]]
     thetas = [["theta", "density", "recall", "worst head"]]
 
-    def cells(x: dict[str, float]) -> list[str]:
+    def cells(x: Recall) -> list[str]:
         return [f"{x['density']:.3f}", f"{x['recall']:.2%}", f"{x['worst_head']:.1%}"]
 
     for name, method in result["methods"].items():

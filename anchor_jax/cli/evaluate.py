@@ -6,7 +6,6 @@ kept, so an interrupted run resumes, and settings of one step share the dense re
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 from anchor_jax.cli import eval_report, options
 from anchor_jax.evaluation import cases, haystacks, jobs, texts
@@ -82,16 +81,13 @@ def run(args: argparse.Namespace) -> None:
         plotting.check_can_save(args.plots / "any.png")
     text = texts.read(args.file)
     config, tokenizer = options.inspect_model(args)
-    setting, names = options.setting(args), jobs.Request._fields[1:]
-    request = jobs.Request(setting, *(getattr(args, name) for name in names))
-    planned = jobs.plan(request, text, config, tokenizer)
+    flags = {name: getattr(args, name) for name in jobs.Request._fields[1:]}
+    request = jobs.Request(options.setting(args), **flags)
+    work = jobs.plan(request, text, config, tokenizer)
     model = options.load_model(args)
     store = Store(cache_dir() / "eval", model, reuse=not args.fresh)
 
-    scores: dict[str, dict[str, Any]] = {}
-    for (name, length), job in planned.items():
-        result = job(model, store)
-        scores[name] = result if length is None else scores.get(name, {}) | {str(length): result}
+    results = jobs.run(request, work, model, tokenizer, store)
     if store.reused:
         progress.note(f"Reused {store.reused} saved results; --fresh computes them again.")
     about = {
@@ -102,15 +98,18 @@ def run(args: argparse.Namespace) -> None:
         "hardware": hardware.describe(),
     }
     if args.json:
-        decision = jobs.decide(request, planned, scores, model, store)
-        results = {"scores": scores, "decision": decision, "timing": {"seconds": clock.seconds}}
-        options.print_json(about | options.setting_fields(args) | results)
+        found = {
+            "scores": results.as_json(),
+            "decision": jobs.decide(request, work, results, model, store),
+            "timing": {"seconds": clock.seconds},
+        }
+        options.print_json({**about, **options.setting_fields(args), **found})
     else:
         print(
             "{model}, {}; {backend} backend; {hardware}".format(options.precision(model), **about)
         )
-        eval_report.show(scores, options.flags(args))
-        if decision := jobs.decide(request, planned, scores, model, store):
+        eval_report.show(results, options.flags(args))
+        if decision := jobs.decide(request, work, results, model, store):
             eval_report.show_decision(decision)
     if args.plots:
-        jobs.draw(scores, f"{Path(args.model).name}", options.flags(args), args.plots)
+        jobs.draw(results, Path(args.model).name, options.flags(args), args.plots)

@@ -7,7 +7,7 @@ import re
 import string
 import unicodedata
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TypedDict
 
 from anchor_jax.models import Tokenizer
 from anchor_jax.models import tokenizer as tokenizing
@@ -23,6 +23,11 @@ _CHINESE_MARKS = (
     r"\u2013\u2014\u2018\u2019\u201b-\u201f\u2026\u2027\u3001-\u3003\u300b-\u3011\u3014-\u301f\u3030"
     r"\u303e\u303f\ufe4f\uff01-\uff0d\uff0f\uff1a-\uff20\uff3b-\uff40\uff5b-\uff64"
 )
+
+
+class Summary(TypedDict):
+    score: float
+    interval: list[float]  # Its two ends.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,10 +61,11 @@ def read(
     max_new: int,
     raw: bool,
     trusted: bool = False,
-    variables: Mapping[str, Any] | None = None,
+    variables: Mapping[str, object] | None = None,
 ) -> list[Case]:
     """RULER's records (`input`, `outputs`), or LongBench's (`context`, `input`, `answers`)."""
-    cases, unlike = [], set()
+    cases = []
+    unlike = set()  # LongBench's tasks that have another metric than F1.
     for place, record in files.read_records(path):
         if "outputs" not in record and "answers" not in record:
             raise ValueError(
@@ -67,10 +73,8 @@ def read(
                 f"it has {sorted(record)}"
             )
         field = "outputs" if "outputs" in record else "answers"
-        answers, text = (
-            _answers(place, field, record[field]),
-            files.string_field(place, record, "input"),
-        )
+        answers = _answers(place, field, record[field])
+        text = files.string_field(place, record, "input")
         if field == "answers" or "context" in record:
             text = f"{files.string_field(place, record, 'context')}\n\n{text}"
         if not text.strip():
@@ -93,11 +97,13 @@ def read(
                 f"{place} has {len(prompt):,} tokens, which with {max_new} new ones are more than "
                 f"the model's context of {context:,}"
             )
-        task, language = str(record.get("dataset", "")), record.get("language")
+        task = str(record.get("dataset", ""))
+        language = record.get("language")
         if field == "answers" and task and not task.startswith(_F1_TASKS):
             unlike.add(task)
         is_chinese = None if language is None else language == "zh"
-        metric, first_line_only = "all" if field == "outputs" else "f1", task.startswith("triviaqa")
+        metric = "all" if field == "outputs" else "f1"
+        first_line_only = task.startswith("triviaqa")
         cases.append(Case(prompt, answers, max_new, metric, None, is_chinese, first_line_only))
     if unlike:
         progress.note(
@@ -106,15 +112,16 @@ def read(
     return cases
 
 
-def summary(scores: Sequence[float]) -> dict[str, Any]:
+def summary(scores: Sequence[float]) -> Summary:
     """The mean and Wilson's interval, which errs on the wide side if cases get partial scores."""
-    count, mean = len(scores), math.fsum(scores) / len(scores)
+    count = len(scores)
+    mean = math.fsum(scores) / count
     spread = _Z * math.sqrt(count * mean * (1 - mean) + _Z**2 / 4)
     low, high = ((count * mean + _Z**2 / 2 + x) / (count + _Z**2) for x in (-spread, spread))
     return {"score": mean, "interval": [max(low, 0.0), min(high, 1.0)]}
 
 
-def _answers(place: str, field: str, given: Any) -> list[str]:
+def _answers(place: str, field: str, given: object) -> list[str]:
     answers = given if isinstance(given, list) else [given]
     if not answers or not all(type(x) in (str, int, float) and str(x).strip() for x in answers):
         raise ValueError(f"{place}: {field!r} must list one or more strings, got {given!r:.80}")

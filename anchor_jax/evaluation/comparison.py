@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,8 @@ import numpy as np
 from anchor_jax.core.mask import Mask
 from anchor_jax.core.online_softmax import Softmax
 from anchor_jax.evaluation import methods
-from anchor_jax.evaluation.fidelity import Judge, first_position
+from anchor_jax.evaluation.divergence import first_position
+from anchor_jax.evaluation.judge import Judge
 from anchor_jax.evaluation.store import Store
 from anchor_jax.models import Llama, LlamaConfig
 from anchor_jax.models.decoder.forward import forward
@@ -26,6 +27,39 @@ _CURVE = np.linspace(0.1, 0.8, 29)
 _THETAS = (8, 10, 12, 14)
 
 
+class Recall(TypedDict):
+    """A method at one cut, on the sampled rows of the saved layers."""
+
+    density: float
+    recall: float
+    worst_head: float
+
+
+class AtTheta(Recall):
+    theta: float
+
+
+class Point(Recall):
+    """The last two have the method's mask in every layer."""
+
+    target: float  # The density that was asked for.
+    model_density: float
+    kl: float
+
+
+class MethodResult(TypedDict):
+    points: list[Point]
+    curve: list[Recall]
+    by_theta: NotRequired[list[AtTheta]]
+
+
+class Comparison(TypedDict):
+    tokens: int
+    layers: list[int]  # The saved ones.
+    methods: dict[str, MethodResult]
+    setting: dict[str, float]  # The "density" and the "kl" of the op itself.
+
+
 @dataclasses.dataclass(frozen=True)
 class Activations:
     layers: list[int]
@@ -33,8 +67,9 @@ class Activations:
     key: np.ndarray  # [layers, K, T, D]
 
     def head(self, index: int, head: int) -> tuple[jax.Array, jax.Array]:
-        shared = self.query.shape[1] // self.key.shape[1]
-        return jnp.asarray(self.query[index, head]), jnp.asarray(self.key[index, head // shared])
+        """The queries and the keys [T, D] of a query head, in layer `layers[index]`."""
+        kv_head = head // (self.query.shape[1] // self.key.shape[1])
+        return jnp.asarray(self.query[index, head]), jnp.asarray(self.key[index, kv_head])
 
 
 def check(config: LlamaConfig, length: int) -> None:
@@ -51,7 +86,9 @@ def activations(model: Llama, tokens: np.ndarray, store: Store) -> Activations:
     depth, heads = model.config.num_hidden_layers, model.config.num_attention_heads
     layers = sorted({int((i + 0.5) * depth / _LAYERS) for i in range(_LAYERS)})
 
-    def keep(query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask, _: Any) -> Any:
+    def keep(
+        query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask, _: None
+    ) -> tuple[jax.Array, jax.Array]:
         out = dense_attention(query, key, value, mask)
         return out, jnp.concatenate([query, key], 2).swapaxes(1, 2)
 
@@ -65,12 +102,12 @@ def activations(model: Llama, tokens: np.ndarray, store: Store) -> Activations:
     return Activations(layers, saved[:, :heads], saved[:, heads:])
 
 
-def run(judge: Judge, saved: Activations, densities: list[float], store: Store) -> dict[str, Any]:
+def run(judge: Judge, saved: Activations, densities: list[float], store: Store) -> Comparison:
     """Recall is on sampled rows of the saved layers. KL has the mask in every layer."""
-    results: dict[str, Any] = {}
+    results: dict[str, MethodResult] = {}
     for name in progress.bar(methods.METHODS, "Methods"):
         sample = _Sample.of(name, saved)
-        points = []
+        points: list[Point] = []
         for density in densities:
             cut = sample.cut_for(density)
             question = ("masked", name, float(cut), judge.tokens.tolist())
@@ -81,8 +118,12 @@ def run(judge: Judge, saved: Activations, densities: list[float], store: Store) 
             results[name]["by_theta"] = [{"theta": x, **sample.at(-x)} for x in _THETAS]
     with progress.stage("Prefilling with the model's own setting"):
         own = judge.quickly()
-    own = {"density": own["density"], "kl": own["kl"]}
-    return {"layers": saved.layers, "methods": results, "setting": own}
+    return {
+        "tokens": len(judge.tokens),
+        "layers": saved.layers,
+        "methods": results,
+        "setting": {"density": own["density"], "kl": own["kl"]},
+    }
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,7 +147,7 @@ class _Sample:
         """What a method always keeps can be more than `density`."""
         return self._ranked[int((1 - density) * len(self._ranked))]
 
-    def at(self, cut: np.float32 | float) -> dict[str, float]:
+    def at(self, cut: np.float32 | float) -> Recall:
         is_kept = self.priorities >= cut
         by_head = np.einsum("hrk,hrk->hr", self.weights, is_kept)[:, self.counted].mean(1)
         density = np.count_nonzero(is_kept) / len(self._ranked)
@@ -141,7 +182,9 @@ def masked_pass(
     """The final hidden states and the density, with method `name` in every layer."""
     length = len(tokens)
 
-    def masked(query: jax.Array, key: jax.Array, value: jax.Array, *_: Any) -> Any:
+    def masked(
+        query: jax.Array, key: jax.Array, value: jax.Array, *_: object
+    ) -> tuple[jax.Array, jax.Array]:
         def one_head(head: jax.Array) -> tuple[jax.Array, jax.Array]:
             kv = head // (query.shape[2] // key.shape[2])
             outs, pairs = [], jnp.float32(0)

@@ -1,13 +1,15 @@
 """Whether a setting is worth using: its speed, and its KL beside losses that people accept."""
 
 import functools
-from typing import Any
+from collections.abc import Mapping
+from typing import TypedDict
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from anchor_jax.evaluation import fidelity, haystacks
+from anchor_jax.evaluation import fidelity
+from anchor_jax.evaluation.retrieval import Retrieval
 from anchor_jax.evaluation.store import Store
 from anchor_jax.models import Llama, parallel
 from anchor_jax.models.runtime.llama import weights_of, with_weights
@@ -15,14 +17,29 @@ from anchor_jax.models.weights import checkpoint
 from anchor_jax.models.weights.quantized import Quantized
 from anchor_jax.system import progress
 
-_HALF, _BYTES = "16-bit floats", "8-bit weights"
+_HALF = "16-bit floats"
+_BYTES = "8-bit weights"
 _WORTHWHILE = 1.1  # A smaller speedup is within the noise of one timing.
 
 
+class Decision(TypedDict):
+    tokens: int
+    seconds: dict[str, float]  # Of a "sparse" prefill and a "dense" one.
+    speedup: float
+    kl: float
+    yardsticks: dict[str, float]  # The KL of other savings, under dense attention.
+    use: str
+    reason: str
+
+
 def decide(
-    model: Llama, tokens: np.ndarray, scores: dict[str, Any], max_kl: float | None, store: Store
-) -> dict[str, Any]:
-    """For the model's own setting, whose `scores` on `tokens` are those that `eval` reports."""
+    model: Llama,
+    tokens: np.ndarray,
+    answered: Mapping[str, Retrieval],
+    max_kl: float | None,
+    store: Store,
+) -> Decision:
+    """For the model's own setting. A task fails if its dense score is above the sparse interval."""
     sparse = fidelity.timed_prefill(model, tokens, "sparse")
     dense = fidelity.timed_prefill(model.with_attention(None), tokens, "dense")
     kl = fidelity.compare(model, tokens, sparse.hidden, dense.hidden)["kl"]
@@ -57,7 +74,10 @@ def decide(
                 raise
             progress.note(f"There is no room for a copy of the model with {name}.")
     speedup = dense.seconds / sparse.seconds
-    use, reason = recommend(speedup, kl, max_kl, yardsticks, _failed_tasks(scores))
+    failed = [
+        name for name, x in answered.items() if x["sparse"]["interval"][1] < x["dense"]["score"]
+    ]
+    use, reason = recommend(speedup, kl, max_kl, yardsticks, failed)
     return {
         "tokens": len(tokens),
         "seconds": {"sparse": sparse.seconds, "dense": dense.seconds},
@@ -120,13 +140,3 @@ def _converted(model: Llama, name: str) -> checkpoint.Weights:
         return jax.tree.map(lambda x: checkpoint.place(x, sharding), by_layer(weights[name]))
 
     return {x: placed(x) for x in matrices}
-
-
-def _failed_tasks(scores: dict[str, Any]) -> list[str]:
-    """Those whose dense score lies above the interval of the sparse one."""
-    return [
-        f"{name} at {int(length):,}"
-        for name in haystacks.TASKS
-        for length, x in scores.get(name, {}).items()
-        if x["sparse"]["interval"][1] < x["dense"]["score"]
-    ]

@@ -32,6 +32,8 @@ from anchor_jax.models.runtime.generation import Request
 from anchor_jax.models.runtime.scoring import Scorer
 from anchor_jax.system import progress
 
+__all__ = ["HarnessModel"]
+
 _NAME = "anchor-jax"
 
 type _Pair = tuple[tuple[str, str], list[int], list[int]]  # Two texts, and the tokens of each.
@@ -78,12 +80,12 @@ class HarnessModel(TemplateLM):
         prefix_token_id: int | None = None,
         think_end_token: str | int | None = None,
         enable_thinking: bool | None = None,
-        chat_template_args: Mapping[str, Any] | None = None,
-        template_variables: Mapping[str, Any] | None = None,
+        chat_template_args: Mapping[str, object] | None = None,
+        template_variables: Mapping[str, object] | None = None,
         generation_config: Mapping[str, Any] | None = None,
         dense: bool = False,
         seed: int = 0,
-        **arguments: Any,
+        **arguments: object,
     ) -> None:
         super().__init__()
         loading = harness_loading.loading_arguments(arguments)
@@ -99,8 +101,10 @@ class HarnessModel(TemplateLM):
             prompts.check_count("max_length", max_length)
 
         self.revision = str(revision or "main")  # The harness reads "123" as a number.
-        self.truncation, self.add_bos_token = truncation, add_bos_token
-        self._prefix_token_id, self._seed = prefix_token_id, seed
+        self.truncation = truncation
+        self.add_bos_token = add_bos_token
+        self._prefix_token_id = prefix_token_id
+        self._seed = seed
         is_id = isinstance(think_end_token, str) and think_end_token.isdigit()
         self.think_end_token = int(str(think_end_token)) if is_id else think_end_token
         self.enable_thinking = enable_thinking
@@ -153,7 +157,7 @@ class HarnessModel(TemplateLM):
         digest = hashlib.sha256(repr(rendering).encode()).hexdigest()[:16]
         return f"{self._tokenizer_origin.replace('/', '__')}-{digest}"
 
-    def get_model_info(self) -> dict[str, Any]:
+    def get_model_info(self) -> dict[str, object]:
         config = self.model.config
         return {
             "model_num_parameters": sum(
@@ -184,7 +188,7 @@ class HarnessModel(TemplateLM):
         string: str,
         add_special_tokens: bool | None = None,
         left_truncate_len: int | None = None,
-        **_: Any,
+        **_: object,
     ) -> list[int]:
         if add_special_tokens is None:
             start = self.tokenizer.decode(self.prefix_token_id)
@@ -243,7 +247,7 @@ class HarnessModel(TemplateLM):
                 raise ValueError(_nothing_to_score(context, continuation))
         return super().loglikelihood(requests, disable_tqdm)
 
-    def _loglikelihood_tokens(self, requests: list[_Pair], **_: Any) -> list[tuple[float, bool]]:
+    def _loglikelihood_tokens(self, requests: list[_Pair], **_: object) -> list[tuple[float, bool]]:
         pairs = []
         for texts, context, continuation in requests:
             if not continuation:
@@ -252,7 +256,8 @@ class HarnessModel(TemplateLM):
                 raise ValueError(f"the context {texts[0]!r} has no token; give text, or none")
             pairs.append((self._fitted(context, len(continuation) - 1), continuation))
 
-        scorer, found = Scorer(self.model), {}
+        scorer = Scorer(self.model)
+        found = {}
         alike_together = sorted(range(len(pairs)), key=pairs.__getitem__)
         for i in progress.bar(alike_together, "Scoring"):
             score = scorer.score(*pairs[i])
@@ -287,7 +292,8 @@ class HarnessModel(TemplateLM):
         ]
         places = [(capacity_for(self.model, x.prompt, x.request), x.prompt) for x in questions]
 
-        answerer, found = Answerer(self.model), {}
+        answerer = Answerer(self.model)
+        found = {}
         alike_together = sorted(range(len(questions)), key=places.__getitem__)
         for i in progress.bar(alike_together, "Generating"):
             prompt, request, ending = questions[i]

@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 from lm_eval.api.instance import Instance
 from lm_eval.models.utils import postprocess_generated_text
@@ -63,7 +62,7 @@ def seeds(requests: Sequence[Instance], seed: int) -> list[int]:
     return found
 
 
-def max_new_tokens(fields: Mapping[str, Any], max_gen_toks: int, prompt_length: int) -> int:
+def max_new_tokens(fields: Mapping[str, int], max_gen_toks: int, prompt_length: int) -> int:
     """`fields` has the checkpoint's `max_new_tokens` and the task's `max_length`, if any."""
     if "max_new_tokens" in fields:
         return fields["max_new_tokens"]

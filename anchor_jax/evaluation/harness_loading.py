@@ -29,7 +29,7 @@ _HARMLESS = (
 )
 _QUANTIZE = "give the checkpoint that is not quantized, with bits=4 or bits=8"
 # Each with the values that work beside None, and what to do in place of any other.
-_LIMITED: dict[str, tuple[tuple[Any, ...], str]] = {
+_LIMITED: dict[str, tuple[tuple[object, ...], str]] = {
     "backend": (("default", "causal"), 'only "causal" models run'),
     "softmax_dtype": (("float32", "float"), 'the softmax is in "float32"'),
     "mixed_precision_dtype": ((), "give dtype"),
@@ -51,7 +51,7 @@ _DTYPES = {"float": "float32", "half": "float16"}  # PyTorch's other names.
 _STORED_DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 
 
-def loading_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+def loading_arguments(arguments: Mapping[str, object]) -> dict[str, object]:
     """Those that `load_model` reads. The others must be harmless."""
     found = {}
     for name, value in arguments.items():
@@ -73,7 +73,7 @@ def loading_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
-def _check_device(device: str | None) -> None:
+def _check_device(device: object) -> None:
     """As for `HFLM`, the harness's default of "cuda:0" is the CPU where there is no GPU."""
     is_default = device in (None, "cuda", "cuda:0")
     if not (is_default or device == jax.default_backend()):

@@ -8,7 +8,6 @@ import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
 import lm_eval.tasks
 import numpy as np
@@ -35,8 +34,8 @@ def lend_tokenizer(name: str, tokenizer: LibraryTokenizer) -> None:
     would load that name from the hub's main branch, and run any code that comes with it.
     """
     _LENT[name] = tokenizer
-    common: Any = importlib.import_module(_RULER_COMMON)
-    common.__mtime__ = Path(common.__file__).stat().st_mtime_ns  # Or the harness loads it anew.
+    common = vars(importlib.import_module(_RULER_COMMON))
+    common["__mtime__"] = Path(common["__file__"]).stat().st_mtime_ns  # Or it is loaded anew.
     for module_name, module in list(sys.modules.items()):
         if module_name.startswith(_RULER) and "get_tokenizer" in vars(module):
             vars(module)["get_tokenizer"] = _tokenizer_named

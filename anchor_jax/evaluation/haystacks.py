@@ -3,8 +3,7 @@
 import dataclasses
 import random
 import string
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 
 from anchor_jax.evaluation.cases import Case
 from anchor_jax.models import Tokenizer
@@ -129,7 +128,7 @@ def build(
     count: int | None,
     raw: bool = False,
     step: int = 4,
-    variables: dict[str, Any] | None = None,
+    variables: Mapping[str, object] | None = None,
 ) -> list[Case]:
     """`count` cases of at most `length` tokens, the generated ones included.
 

@@ -1,13 +1,27 @@
-"""From what `eval` is asked for to checked jobs, and from their scores to pictures."""
+"""What `anchor-jax eval` does: from a request to checked work, to its results, to pictures."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from anchor_jax.evaluation import cases, comparison, decision, haystacks, pictures, retrieval, texts
-from anchor_jax.evaluation.fidelity import Judge
+import numpy as np
+
+from anchor_jax.evaluation import (
+    cases,
+    comparison,
+    decision,
+    haystacks,
+    pictures,
+    report,
+    retrieval,
+    texts,
+)
+from anchor_jax.evaluation.cases import Case
+from anchor_jax.evaluation.comparison import Comparison
+from anchor_jax.evaluation.judge import Judge, Scores
+from anchor_jax.evaluation.report import Report
+from anchor_jax.evaluation.retrieval import Retrieval
 from anchor_jax.evaluation.store import Store
 from anchor_jax.models import Llama, Tokenizer
 from anchor_jax.models.calibration import Calibration, Setting, config_of
@@ -18,8 +32,7 @@ from anchor_jax.selection.config import AnchorConfig, as_flags
 from anchor_jax.system import plotting
 
 DEFAULT_TOKENS = 4096
-
-type Job = Callable[[Llama, Store], dict[str, Any]]  # Checked, and ready for the weights.
+_COMPARED_DENSITIES = [0.3, 0.4, 0.55]
 
 
 class Request(NamedTuple):
@@ -37,65 +50,105 @@ class Request(NamedTuple):
     metric: str | None
     raw: bool
     trust_data: bool
-    template_variables: dict[str, Any] | None
+    template_variables: Mapping[str, object] | None
     plots: Path | None
 
 
-def plan(
-    asked: Request, text: texts.Text, config: LlamaConfig, tokenizer: Tokenizer
-) -> dict[tuple[str, int | None], Job]:
+@dataclasses.dataclass(frozen=True)
+class Work:
+    """Checked inputs, ready for the weights. A request has the first two, or one of the others."""
+
+    fidelity: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)  # Tokens, by length.
+    haystacks: dict[tuple[str, int], list[Case]] = dataclasses.field(default_factory=dict)
+    data: list[Case] | None = None
+    search: np.ndarray | None = None  # The tokens of --max-kl.
+    comparison: np.ndarray | None = None  # Those of --compare.
+
+
+class Search(NamedTuple):
+    """The sparsest setting that met --max-kl."""
+
+    tokens: int
+    config: AnchorConfig
+    scores: Scores
+
+    @property
+    def as_python(self) -> str:
+        return repr(self.config).replace("'", '"')
+
+
+@dataclasses.dataclass
+class Results:
+    """One for each part of the `Work`."""
+
+    fidelity: dict[int, Report] = dataclasses.field(default_factory=dict)
+    haystacks: dict[str, dict[int, Retrieval]] = dataclasses.field(default_factory=dict)
+    data: Retrieval | None = None
+    search: Search | None = None
+    comparison: Comparison | None = None
+
+    def answered(self) -> dict[str, Retrieval]:
+        """The haystacks' results, by names such as "needle at 4,096"."""
+        return {
+            f"{task} at {length:,}": result
+            for task in haystacks.TASKS
+            for length, result in self.haystacks.get(task, {}).items()
+        }
+
+    def as_json(self) -> dict[str, object]:
+        parts: dict[str, object] = {
+            "fidelity": {str(length): report.as_json(x) for length, x in self.fidelity.items()},
+            **{
+                task: {str(length): x for length, x in by_length.items()}
+                for task, by_length in self.haystacks.items()
+            },
+            "data": self.data,
+            "comparison": self.comparison,
+        }
+        if self.search is not None:
+            parts["search"] = {
+                "tokens": self.search.tokens,
+                "flags": as_flags(self.search.config),
+                "python": self.search.as_python,
+                "config": dataclasses.asdict(self.search.config),
+                **self.search.scores,
+            }
+        return {name: part for name, part in parts.items() if part}
+
+
+def plan(asked: Request, text: texts.Text, config: LlamaConfig, tokenizer: Tokenizer) -> Work:
     """Reads and checks every input before the weights are loaded."""
-    context, step = config.max_position_embeddings, config_of(asked.setting).step
-
-    def answering(name: str, given: list[cases.Case]) -> Job:
-        return lambda model, store: retrieval.score(name, given, model, tokenizer, store)
-
+    context = config.max_position_embeddings
     if asked.data is not None:
-        records = cases.read(
-            asked.data,
-            tokenizer,
-            context,
-            asked.max_new_tokens,
-            asked.raw,
-            asked.trust_data,
-            asked.template_variables,
-        )
-        records = [dataclasses.replace(x, metric=asked.metric or x.metric) for x in records]
-        for record in records:
-            record.score("")  # Fails now if it needs a package that is missing.
-        return {("data", None): answering(Path(asked.data).name, records[: asked.cases])}
+        return Work(data=_read_cases(asked.data, asked, tokenizer, context))
 
     lengths = sorted(set(asked.tokens or [min(DEFAULT_TOKENS, context)]))
     prompts.check_fits(config, lengths[-1])
-    if asked.max_kl is not None or asked.compare is not None:
-        if len(lengths) > 1:
-            raise ValueError("--max-kl and --compare take one length")
+    if len(lengths) > 1 and (asked.max_kl is not None or asked.compare is not None):
+        raise ValueError("--max-kl and --compare take one length")
+    if asked.max_kl is not None:
         # A setting for the user's text is found on all of it, unless they say otherwise.
-        count = None if asked.max_kl and asked.file and not asked.tokens else lengths[0]
+        count = None if asked.file and not asked.tokens else lengths[0]
         tokens = texts.first_tokens(text, tokenizer, config, count)
-        if asked.max_kl is not None:
-            if isinstance(asked.setting, Calibration):
-                raise ValueError("for a calibration within a KL, use anchor-jax calibrate --max-kl")
-            if len(tokens) < (least := 4 * step * BLOCK):
-                raise ValueError(
-                    f"--max-kl needs at least {least:,} tokens, got {len(tokens):,}: "
-                    "on fewer, there is so little to drop that any setting would pass"
-                )
-            return {("search", None): functools.partial(_search, tokens, asked.max_kl)}
+        _check_search(asked.setting, len(tokens))
+        return Work(search=tokens)
+    if asked.compare is not None:
+        tokens = texts.first_tokens(text, tokenizer, config, lengths[0])
         comparison.check(config, len(tokens))
-        if any(density > 1 for density in asked.compare or ()):
+        if any(density > 1 for density in asked.compare):
             raise ValueError(f"--compare takes densities of at most 1, got {asked.compare}")
-        return {("comparison", None): functools.partial(_compare, tokens, asked)}
+        return Work(comparison=tokens)
 
-    jobs: dict[tuple[str, int | None], Job] = {}
-    for name in asked.tasks:
+    work = Work()
+    step = config_of(asked.setting).step
+    for task in asked.tasks:
         for length in lengths:
-            if name == "fidelity":
+            if task == "fidelity":
                 tokens = texts.first_tokens(text, tokenizer, config, length)
-                jobs[name, len(tokens)] = functools.partial(_fidelity, tokens)
+                work.fidelity[len(tokens)] = tokens
             else:
-                built = haystacks.build(
-                    name,
+                work.haystacks[task, length] = haystacks.build(
+                    task,
                     tokenizer,
                     text.content,
                     length,
@@ -104,65 +157,77 @@ def plan(
                     step,
                     asked.template_variables,
                 )
-                jobs[name, length] = answering(f"{name} at {length:,}", built)
-    return jobs
+    return work
 
 
-def _fidelity(tokens: Any, model: Llama, store: Store) -> dict[str, Any]:
-    return Judge(model, tokens, store).fully()
+def _read_cases(path: str, asked: Request, tokenizer: Tokenizer, context: int) -> list[Case]:
+    read = cases.read(
+        path,
+        tokenizer,
+        context,
+        asked.max_new_tokens,
+        asked.raw,
+        asked.trust_data,
+        asked.template_variables,
+    )
+    read = [dataclasses.replace(case, metric=asked.metric or case.metric) for case in read]
+    for case in read:
+        case.score("")  # Fails now if it needs a package that is missing.
+    return read[: asked.cases]
 
 
-def _search(tokens: Any, max_kl: float, model: Llama, store: Store) -> dict[str, Any]:
-    config, scores = Judge(model, tokens, store).sparsest(max_kl)
-    return {
-        "tokens": len(tokens),
-        "flags": as_flags(config),
-        "python": repr(config).replace("'", '"'),
-        "config": dataclasses.asdict(config),
-        **scores,
-    }
+def _check_search(setting: Setting, length: int) -> None:
+    if isinstance(setting, Calibration):
+        raise ValueError("for a calibration within a KL, use anchor-jax calibrate --max-kl")
+    if length < (least := 4 * setting.step * BLOCK):
+        raise ValueError(
+            f"--max-kl needs at least {least:,} tokens, got {length:,}: "
+            "on fewer, there is so little to drop that any setting would pass"
+        )
 
 
-def _compare(tokens: Any, asked: Request, model: Llama, store: Store) -> dict[str, Any]:
-    saved = comparison.activations(model, tokens, store)
-    if asked.plots:
-        pictures.attention_map(saved, asked.setting, asked.plots / "attention-map.png")
-    densities = asked.compare or [0.3, 0.4, 0.55]
-    return {
-        "tokens": len(tokens),
-        **comparison.run(Judge(model, tokens, store), saved, densities, store),
-    }
+def run(asked: Request, work: Work, model: Llama, tokenizer: Tokenizer, store: Store) -> Results:
+    results = Results()
+    for length, tokens in work.fidelity.items():
+        results.fidelity[length] = Judge(model, tokens, store).fully()
+    for (task, length), built in work.haystacks.items():
+        result = retrieval.score(f"{task} at {length:,}", built, model, tokenizer, store)
+        results.haystacks.setdefault(task, {})[length] = result
+    if work.data is not None and asked.data is not None:
+        results.data = retrieval.score(Path(asked.data).name, work.data, model, tokenizer, store)
+    if work.search is not None and asked.max_kl is not None:
+        config, scores = Judge(model, work.search, store).sparsest(asked.max_kl)
+        results.search = Search(len(work.search), config, scores)
+    if work.comparison is not None:
+        saved = comparison.activations(model, work.comparison, store)
+        if asked.plots:
+            pictures.attention_map(saved, asked.setting, asked.plots / "attention-map.png")
+        judge = Judge(model, work.comparison, store)
+        densities = asked.compare or _COMPARED_DENSITIES
+        results.comparison = comparison.run(judge, saved, densities, store)
+    return results
 
 
 def decide(
-    asked: Request,
-    planned: dict[tuple[str, int | None], Job],
-    scores: dict[str, Any],
-    model: Llama,
-    store: Store,
-) -> dict[str, Any] | None:
+    asked: Request, work: Work, results: Results, model: Llama, store: Store
+) -> decision.Decision | None:
     """On the longest text that a KL was measured on, if any was."""
-    measured = [job for (name, _), job in planned.items() if name in ("fidelity", "search")]
-    if not measured:
+    if work.search is not None and results.search is not None:
+        tokens = work.search
+        model = model.with_attention(results.search.config)
+    elif work.fidelity:
+        tokens = work.fidelity[max(work.fidelity)]
+    else:
         return None
-    tokens = measured[-1].args[0]  # type: ignore[attr-defined]
-    if "search" in scores:
-        model = model.with_attention(AnchorConfig(**scores["search"]["config"]))
-    return decision.decide(model, tokens, scores, asked.max_kl, store)
+    return decision.decide(model, tokens, results.answered(), asked.max_kl, store)
 
 
-def draw(scores: dict[str, Any], model: str, setting: str, folder: Path) -> None:
+def draw(results: Results, model: str, setting: str, folder: Path) -> None:
+    if results.fidelity:
+        report.draw(list(results.fidelity.values()), model, setting, folder)
     model, setting = map(plotting.as_text, (model, setting))
-    if "fidelity" in scores:
-        length, longest = list(scores["fidelity"].items())[-1]
-        title = f"{model}, {length} tokens, {setting}"
-        pictures.density_by_head(longest, title, folder / "density-by-head.png")
-        pictures.error_by_head(longest, title, folder / "error-by-head.png")
-        title = f"{model}, {setting}"
-        pictures.error_by_position(scores["fidelity"], title, folder / "error-by-position.png")
-    if "needle" in scores:
-        pictures.needle_grid(scores["needle"], f"{model}, {setting}", folder / "needle-grid.png")
-    if result := scores.get("comparison"):
-        pictures.against_density(
-            result, f"{model}, {result['tokens']} tokens", setting, folder / "methods.png"
-        )
+    if needles := results.haystacks.get("needle"):
+        pictures.needle_grid(needles, f"{model}, {setting}", folder / "needle-grid.png")
+    if results.comparison:
+        title = f"{model}, {results.comparison['tokens']} tokens"
+        pictures.against_density(results.comparison, title, setting, folder / "methods.png")

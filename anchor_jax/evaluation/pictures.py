@@ -1,13 +1,14 @@
-"""The pictures that `anchor-jax eval --plots` draws."""
+"""The pictures of `anchor-jax eval --plots`, beside those of `report.py`."""
 
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
 from anchor_jax.core.mask import Mask
 from anchor_jax.evaluation import methods
-from anchor_jax.evaluation.comparison import Activations
+from anchor_jax.evaluation.comparison import Activations, Comparison
+from anchor_jax.evaluation.retrieval import Retrieval
 from anchor_jax.models.calibration import Calibration, Setting, config_of
 from anchor_jax.op.attention import select
 from anchor_jax.pallas_kernels.blocks import BLOCK
@@ -17,40 +18,13 @@ from anchor_jax.system import plotting
 _PIXEL = 4  # Queries and keys in one cell of the attention map.
 
 
-def density_by_head(scores: dict[str, Any], title: str, path: Path) -> None:
-    figure = plotting.figure(9, 3.6)
-    axes = figure.subplots()
-    image = axes.imshow(np.transpose(scores["density_by_head"]), vmin=0, vmax=1, aspect="auto")
-    axes.set(xlabel="layer", ylabel="query head", title=title)
-    figure.colorbar(image, label="density")
-    plotting.save(figure, path)
-
-
-def error_by_head(scores: dict[str, Any], title: str, path: Path) -> None:
-    figure = plotting.figure(9, 3.6)
-    axes = figure.subplots()
-    image = axes.imshow(np.transpose(scores["error_by_head"]), vmin=0, aspect="auto", cmap="Reds")
-    axes.set(xlabel="layer", ylabel="query head", title=title)
-    figure.colorbar(image, label="relative error of the output")
-    plotting.save(figure, path)
-
-
-def error_by_position(by_length: dict[str, Any], title: str, path: Path) -> None:
-    figure = plotting.figure(9, 3.6)
-    axes = figure.subplots()
-    for length, scores in by_length.items():
-        edges = [*range(0, int(length), BLOCK), int(length)]
-        axes.stairs(scores["kl_by_block"], edges, label=f"{int(length):,} tokens")
-    axes.set(xlabel="position", ylabel="KL from dense, nats", title=title)
-    axes.legend()
-    plotting.save(figure, path)
-
-
-def needle_grid(by_length: dict[str, Any], title: str, path: Path) -> None:
+def needle_grid(by_length: dict[int, Retrieval], title: str, path: Path) -> None:
     figure = plotting.figure(8, 3.6)
     figure.suptitle(title)
     depths = [f"{case['depth']:.0%}" for case in next(iter(by_length.values()))["by_case"]][::-1]
-    for axes, kind in zip(figure.subplots(1, 2, sharey=True), ("dense", "sparse"), strict=True):
+    left, right = figure.subplots(1, 2, sharey=True)
+    kinds: tuple[Literal["dense", "sparse"], ...] = ("dense", "sparse")
+    for axes, kind in zip((left, right), kinds, strict=True):
         grid = np.transpose(
             [[c[kind]["score"] for c in x["by_case"]][::-1] for x in by_length.values()]
         )
@@ -59,7 +33,7 @@ def needle_grid(by_length: dict[str, Any], title: str, path: Path) -> None:
             for (row, column), score in np.ndenumerate(grid):
                 axes.text(column, row, "found" if score else "missed", ha="center", va="center")
         every = max(1, len(depths) // 10)
-        axes.set_xticks(range(len(by_length)), list(by_length))
+        axes.set_xticks(range(len(by_length)), list(map(str, by_length)))
         axes.set_yticks(range(0, len(depths), every), depths[::every])
         axes.set(
             title=kind, xlabel="tokens", ylabel="the needle's depth" if kind == "dense" else ""
@@ -67,7 +41,7 @@ def needle_grid(by_length: dict[str, Any], title: str, path: Path) -> None:
     plotting.save(figure, path)
 
 
-def against_density(results: dict[str, Any], title: str, setting: str, path: Path) -> None:
+def against_density(results: Comparison, title: str, setting: str, path: Path) -> None:
     figure = plotting.figure(11, 4.6)
     figure.suptitle(f"{title}; the other methods are our reimplementations")
     left, right = figure.subplots(1, 2)
@@ -133,14 +107,14 @@ def attention_map(saved: Activations, setting: Setting, path: Path) -> None:
     figure = plotting.figure(11, 5.4)
     figure.suptitle(f"Layer {saved.layers[at[0]]}, head {at[1]}")
     left, right = figure.subplots(1, 2, sharey=True)
-    frame: dict[str, Any] = {"extent": (0, length, length, 0), "interpolation": "antialiased"}
+    extent = (0, length, length, 0)
     shade = np.log10(np.maximum(cells(weights), 1e-12))
     for axes, alpha in ((left, 1.0), (right, 0.35)):
-        axes.imshow(shade, cmap="Greys", vmin=-5.5, vmax=-2.5, alpha=alpha, **frame)
+        axes.imshow(shade, cmap="Greys", vmin=-5.5, vmax=-2.5, alpha=alpha, extent=extent)
     for name, (where, colour) in parts.items():
         rgb = np.frombuffer(bytes.fromhex(colour[1:]), np.uint8) / 255
         opacity = np.sqrt(cells(where))[..., None] * 0.8
-        right.imshow(np.dstack([np.broadcast_to(rgb, (*shade.shape, 3)), opacity]), **frame)
+        right.imshow(np.dstack([np.broadcast_to(rgb, (*shade.shape, 3)), opacity]), extent=extent)
         right.fill([], [], colour, label=name)
     left.set(xlabel="key", ylabel="query", title="Dense attention (log scale)")
     right.set(xlabel="key", title=f"Computed: {density:.0%} of the pairs, {recall:.1%} of the mass")

@@ -5,7 +5,6 @@ import hashlib
 import io
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -20,7 +19,9 @@ class Store:
     """A file for each result, named after the model's weights, the machine and the question."""
 
     def __init__(self, folder: Path, model: Llama, reuse: bool = True) -> None:
-        self._folder, self._reuse, self.reused = folder, reuse, 0
+        self.reused = 0
+        self._folder = folder
+        self._reuse = reuse
         self._written: set[Path] = set()
         self._is_writable = True
         shape = dataclasses.asdict(model.config)
@@ -31,7 +32,7 @@ class Store:
         dtypes = (model.dtype.name, model.product_dtype.name)
         self._model = (_VERSION, hardware.describe(), shape, dtypes, weights)
 
-    def array(self, question: Any, compute: Callable[[], np.ndarray]) -> np.ndarray:
+    def array(self, question: object, compute: Callable[[], np.ndarray]) -> np.ndarray:
         if jax.process_count() > 1:  # They must all take every step, so none may skip one.
             return compute()
         name = hashlib.sha256(repr((self._model, question)).encode()).hexdigest()[:32]
@@ -44,7 +45,8 @@ class Store:
             else:
                 self.reused += 1
                 return found
-        result, buffer = compute(), io.BytesIO()
+        result = compute()
+        buffer = io.BytesIO()
         np.save(buffer, result)
         try:
             self._folder.mkdir(parents=True, exist_ok=True)

@@ -10,9 +10,10 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 from anchor_jax import AnchorConfig
-from anchor_jax.evaluation import cases, decision, haystacks, methods, retrieval, texts
+from anchor_jax.evaluation import cases, decision, haystacks, methods, report, retrieval, texts
 from anchor_jax.evaluation.cases import Case
-from anchor_jax.evaluation.fidelity import Judge, compare, whole_prefill
+from anchor_jax.evaluation.fidelity import compare, whole_prefill
+from anchor_jax.evaluation.judge import Judge
 from anchor_jax.evaluation.store import Store
 from anchor_jax.models import Llama, Tokenizer
 from anchor_jax.models.runtime.generation import finished
@@ -120,7 +121,7 @@ class RetrievalTest(parameterized.TestCase):
 class FidelityTest(absltest.TestCase):
     def test_against_whole_logits(self):
         tokens = support.random_tokens(900)
-        scores = Judge(tiny(), tokens, Store(support.scratch(self), tiny())).fully()
+        scores = report.as_json(Judge(tiny(), tokens, Store(support.scratch(self), tiny())).fully())
         logits = [
             np.float64(m(tokens[None], lookahead=True)[0, 225:])
             for m in (tiny(), tiny().with_attention(None))

@@ -13,8 +13,7 @@ from absl.testing import absltest, parameterized
 from flax import nnx
 
 from anchor_jax import AnchorConfig
-from anchor_jax.evaluation import calibrate, fidelity
-from anchor_jax.evaluation.store import Store
+from anchor_jax.evaluation import calibrate, measure
 from anchor_jax.models import Llama, LlamaConfig, generate, score
 from anchor_jax.tuning import merge, split
 from tests import support
@@ -80,10 +79,10 @@ class FamilyTest(parameterized.TestCase):
             np.arange(1024) ** 2 % 47,
         )
         model = model.with_attention(calibrate(model, tokens, density=0.9))
-        scores = fidelity.Judge(model, tokens, Store(support.scratch(self), model)).fully()
-        self.assertEqual(scores["density_by_head"][1], [1] * 4)
-        self.assertAlmostEqual(scores["density"], np.mean(scores["density_by_head"][0]), 3)
-        self.assertBetween(scores["density"], 0.85, 0.99)
+        report = measure(model, tokens)
+        self.assertEqual(report.densities[1].tolist(), [1] * 4)
+        self.assertAlmostEqual(report.density, report.densities[0].mean())
+        self.assertBetween(report.density, 0.85, 0.99)
         with self.assertRaisesRegex(ValueError, "every layer of this mistral model"):
             calibrate(load("mistral_window", **longer), tokens, density=0.9)
 

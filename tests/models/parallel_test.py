@@ -15,7 +15,7 @@ from absl.testing import absltest, parameterized
 from jax.sharding import AxisType
 
 from anchor_jax import AnchorConfig
-from anchor_jax.evaluation import fidelity
+from anchor_jax.evaluation import measure
 from anchor_jax.models import KVCache, Llama, generate
 from anchor_jax.models.runtime.llama import with_weights
 from anchor_jax.models.weights import checkpoint
@@ -100,7 +100,7 @@ def more_on_four(folder, path):
         logits, cache = model.prefill(tokens, np.arange(701) >= np.array([[0], [150]]))
         cache.save(path, model)
         more, _ = model.prefill(tokens[:, :5], cache=KVCache.load(path, model))
-        recall = fidelity._with_recall(model, tokens[0])[2]
+        recall = measure(model, tokens[0]).recalls
         return [np.asarray(x).tolist() for x in (logits, more, recall)]
 
     return results(None), results(
