@@ -1,4 +1,4 @@
-"""`measure`, `calibrate` and `plan.attend` on decoders that are none of ours, with random weights."""
+"""`measure`, `calibrate` and `plan.attend` on random decoders that are none of ours."""
 
 import dataclasses
 import functools
@@ -79,7 +79,7 @@ def kl_by_row(dense, sparse):
 
 
 def by_hand(logits, tokens, plan):
-    """The logits under the plan, and the densities [L, N] that `select_stripes` gives on the way."""
+    """The logits under the plan, and the densities [L, N] that `select_stripes` gives."""
     densities = {}
 
     def note(layer, density):
