@@ -10,16 +10,14 @@ Unlike a theta, a budget keeps its KL on a longer prompt.
 """
 
 import dataclasses
-import functools
 import math
-from typing import NamedTuple
 
 import numpy as np
 
 from anchor_jax.evaluation import arguments, curves, divergence, sensitivity
 from anchor_jax.evaluation.arguments import Tokens
 from anchor_jax.evaluation.divergence import Divergence
-from anchor_jax.evaluation.frontier import Frontier
+from anchor_jax.evaluation.frontier import NEAR, Frontier
 from anchor_jax.evaluation.function_subject import Logits
 from anchor_jax.evaluation.subject import Layout, Subject
 from anchor_jax.models import Calibration, Llama, LlamaConfig
@@ -123,12 +121,6 @@ def _check_goal(density: float | None, max_kl: float | None) -> None:
         raise ValueError(f"the maximum KL must be above 0, got {max_kl}")
 
 
-class _Text(NamedTuple):
-    name: str
-    tokens: np.ndarray  # [B, T]
-    layout: Layout
-
-
 def run(
     logits: Logits | Llama,
     tokens: Tokens,
@@ -141,42 +133,26 @@ def run(
     _check_goal(density, max_kl)
     config = _by_budget_with_probes(arguments.setting_of(logits, attention))
     subject = arguments.subject_of(logits, tokens)
-    texts = [_text_of(subject, "fitted", arguments.checked_tokens("tokens", tokens))]
+    fitted = _Text("fitted", subject, config, arguments.checked_tokens("tokens", tokens))
+    other = None
     if held_out is not None:
-        texts.append(_text_of(subject, "held-out", arguments.checked_tokens("held_out", held_out)))
-    _, ids, layout = texts[0]
+        other = _Text("held-out", subject, config, arguments.checked_tokens("held_out", held_out))
     if isinstance(logits, Llama):
         check_model(logits.config)
-    check_request(layout, config.step, density, max_kl)
+    check_request(fitted.layout, config.step, density, max_kl)
 
     with progress.stage("Measuring how much each head matters"):
-        sensitivities = sensitivity.sensitivities(subject, ids, layout)
-    with progress.stage(
-        f"Trying {len(curves.TRIED_NATS)} budgets in each head, on {layout.longest:,} tokens"
-    ):
-        dense, found = curves.try_budgets(subject, ids, layout, config, sensitivities)
-    frontier = Frontier.of(found, layout)
-    dense_outputs = [dense]
-    for text in texts[1:]:
-        with progress.stage(f"Prefilling the {text.name} text, dense"):
-            dense_outputs.append(subject.dense(text.tokens))
-
-    @functools.cache
-    def check(plan: int, text: int) -> Checked:
-        return _check(subject, texts[text], dense_outputs[text], config, frontier.budgets[plan])
-
-    def worst_kl(plan: int) -> float:
-        assert max_kl is not None
-        kl = check(plan, len(texts) - 1)["kl"]  # The held-out text is the likelier to fail.
-        return kl if kl > max_kl else max(kl, check(plan, 0)["kl"])
-
+        sensitivities = sensitivity.sensitivities(subject, fitted.tokens, fitted.layout)
     if max_kl is None:
         assert density is not None
-        chosen = frontier.reach(density, lambda plan: check(plan, 0)["density"])
+        budgets = _at_density(density, fitted, sensitivities)
     else:
-        chosen = frontier.within(max_kl, worst_kl)
-    calibration = made_for(layout.shape, frontier.budgets[chosen], config, layout.longest)
-    return Calibrated(calibration, check(chosen, 0), None if held_out is None else check(chosen, 1))
+        budgets = _within_kl(max_kl, fitted, other, sensitivities)
+    return Calibrated(
+        calibration=made_for(fitted.layout.shape, budgets, config, fitted.layout.longest),
+        fitted=fitted.check(budgets),
+        held_out=other.check(budgets) if other else None,
+    )
 
 
 def _by_budget_with_probes(setting: Setting) -> AnchorConfig:
@@ -185,17 +161,71 @@ def _by_budget_with_probes(setting: Setting) -> AnchorConfig:
     return by_budget(dataclasses.replace(config, probes=probes))
 
 
-def _text_of(subject: Subject, name: str, tokens: np.ndarray) -> _Text:
-    return _Text(name, tokens, subject.layout(tokens))
+class _Text:
+    """The subject on one batch of tokens. No pass over it is run twice."""
+
+    def __init__(
+        self, name: str, subject: Subject, config: AnchorConfig, tokens: np.ndarray
+    ) -> None:
+        self.tokens = tokens  # [B, T]
+        self.layout = subject.layout(tokens)
+        self._name = name
+        self._subject = subject
+        self._config = config
+        self._dense: np.ndarray | None = None  # The outputs of a dense pass.
+        self._checked: dict[bytes, Checked] = {}
+
+    def try_budgets(self, sensitivities: np.ndarray, nats: np.ndarray) -> curves.Curves:
+        length = self.layout.longest
+        with progress.stage(f"Trying {len(nats)} budgets in each head, on {length:,} tokens"):
+            self._dense, found = curves.try_budgets(
+                self._subject, self.tokens, self.layout, self._config, sensitivities, nats
+            )
+        return found
+
+    def check(self, budgets: np.ndarray) -> Checked:
+        """The budgets [L, N] are traced, so every plan shares one compile."""
+        if (known := self._checked.get(budgets.tobytes())) is not None:
+            return known
+        subject, tokens, layout = self._subject, self.tokens, self.layout
+        if self._dense is None:
+            with progress.stage(f"Prefilling the {self._name} text, dense"):
+                self._dense = subject.dense(tokens)
+        with progress.stage(f"Checking a plan on the {self._name} text"):
+            limits = budgets.astype(np.float32)
+            sparse, density = subject.sparse(tokens, layout, self._config, limits)
+            scores = divergence.between(subject.head, tokens, layout.lengths, sparse, self._dense)
+        progress.note(f"density {density:.3f}, KL {scores['kl']:.2g}")
+        found: Checked = {"tokens": layout.longest, "density": density, **scores}
+        self._checked[budgets.tobytes()] = found
+        return found
 
 
-def _check(
-    subject: Subject, text: _Text, dense: np.ndarray, config: AnchorConfig, budgets: np.ndarray
-) -> Checked:
-    """The budgets [L, N] are traced, so every plan shares one compile."""
-    name, tokens, layout = text
-    with progress.stage(f"Checking a plan on the {name} text"):
-        sparse, density = subject.sparse(tokens, layout, config, budgets.astype(np.float32))
-        scores = divergence.between(subject.head, tokens, layout.lengths, sparse, dense)
-    progress.note(f"density {density:.3f}, KL {scores['kl']:.2g}")
-    return {"tokens": layout.longest, "density": density, **scores}
+def _at_density(density: float, fitted: _Text, sensitivities: np.ndarray) -> np.ndarray:
+    """The budgets [L, N]."""
+
+    def density_of(budgets: np.ndarray) -> float:
+        return fitted.check(budgets)["density"]
+
+    usual = fitted.try_budgets(sensitivities, curves.USUAL_NATS)
+    budgets = Frontier.of(usual, fitted.layout).reach(density, density_of)
+    if density_of(budgets) > density + NEAR:
+        loose = fitted.try_budgets(sensitivities, curves.LOOSE_NATS)
+        looser = Frontier.of(loose.joined(usual), fitted.layout).reach(density, density_of)
+        budgets = min(budgets, looser, key=lambda tried: abs(density_of(tried) - density))
+    if abs(density_of(budgets) - density) >= 0.01 * density:
+        progress.note(f"The nearest plan to density {density} has {density_of(budgets):.3f}.")
+    return budgets
+
+
+def _within_kl(
+    max_kl: float, fitted: _Text, held_out: _Text | None, sensitivities: np.ndarray
+) -> np.ndarray:
+    """The budgets [L, N]."""
+
+    def worst_kl(budgets: np.ndarray) -> float:
+        kl = (held_out or fitted).check(budgets)["kl"]  # The held-out text is likelier to fail.
+        return kl if kl > max_kl else max(kl, fitted.check(budgets)["kl"])
+
+    usual = fitted.try_budgets(sensitivities, curves.USUAL_NATS)
+    return Frontier.of(usual, fitted.layout).within(max_kl, worst_kl)

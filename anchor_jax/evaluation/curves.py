@@ -5,7 +5,6 @@ candidates that those kept.
 """
 
 import dataclasses
-import functools
 from typing import NamedTuple
 
 import jax
@@ -20,15 +19,19 @@ from anchor_jax.pallas_kernels.blocks import BLOCK
 from anchor_jax.selection.config import AnchorConfig
 
 # The budgets that are tried, as nats below 1.
-TRIED_NATS = np.array([-1.5, 0, 1, 1.75, 2.5, 3.25, 4, 4.75, 5.5, 7, 9, 16], np.float32)
+USUAL_NATS = np.array([-1.5, 0, 1, 1.75, 2.5, 3.25, 4, 4.75, 5.5, 7, 9, 16], np.float32)
+# For a density that those do not reach, as with random weights. As many, to share their compile.
+LOOSE_NATS = np.array([-64, -45, -32, -24, -18, -14, -11, -8.5, -6.5, -5, -3.75, -2.5], np.float32)
 _TRIED_GROUPS = 4  # Evenly spread, up to the last whole one.
 
 
 class Curves(NamedTuple):
-    """Each is [global layers, N, tried budgets]."""
+    nats: np.ndarray  # [tried budgets], rising.
+    densities: np.ndarray  # [global layers, N, tried budgets], of a whole prefill.
+    errors: np.ndarray  # Likewise: what the head adds to the KL, roughly.
 
-    densities: np.ndarray  # Of a whole prefill.
-    errors: np.ndarray  # What the head adds to the KL, roughly.
+    def joined(self, tighter: "Curves") -> "Curves":
+        return Curves(*(np.concatenate(both, -1) for both in zip(self, tighter, strict=True)))
 
 
 def try_budgets(
@@ -37,11 +40,13 @@ def try_budgets(
     layout: Layout,
     config: AnchorConfig,
     sensitivities: np.ndarray,
+    nats: np.ndarray,
 ) -> tuple[np.ndarray, Curves]:
-    """The outputs of the dense pass, and the curves."""
+    """The outputs of the dense pass, and the curves at the budgets `exp(-nats)`."""
     starts = tried_starts(layout, config.step)
+    budgets = np.broadcast_to(np.exp(-nats), (*sensitivities.shape[:3], len(nats)))
     instrument = _TryBudgets(config, tuple(starts.tolist()))
-    dense, tried = subject.run(tokens, instrument, sensitivities)
+    dense, tried = subject.run(tokens, instrument, _Given(sensitivities, budgets))
     kept = tried.kept[layout.global_layers]  # [global layers, B, N, tried budgets, tried groups]
     errors = tried.errors[layout.global_layers].mean((1, 4), np.float64)
     if not np.isfinite(errors).all():
@@ -49,7 +54,7 @@ def try_budgets(
 
     shares = kept.sum(1) / _count_candidates(layout, config.step, starts).sum(0)
     densities = _densities(layout, config.step, starts, shares.reshape(-1, len(starts)))
-    return dense, Curves(densities.reshape(errors.shape), errors)
+    return dense, Curves(nats, densities.reshape(errors.shape), errors)
 
 
 def tried_starts(layout: Layout, step: int) -> np.ndarray:
@@ -94,6 +99,11 @@ _mask_candidates = jax.jit(Mask.candidates, static_argnames="step")
 _mask_density = jax.jit(Mask.density, static_argnames="step")
 
 
+class _Given(NamedTuple):
+    sensitivities: np.ndarray  # In one layer, [1, N, value size].
+    budgets: np.ndarray  # [1, N, tried budgets]
+
+
 class _Tried(NamedTuple):
     """Each is [B, N, tried budgets, tried groups]."""
 
@@ -109,11 +119,15 @@ class _TryBudgets:
     config: AnchorConfig
     starts: tuple[int, ...]
 
-    def __call__(self, call: Call, sensitivities: jax.Array) -> tuple[jax.Array, _Tried]:
+    def __call__(self, call: Call, given: _Given) -> tuple[jax.Array, _Tried]:
         dense = call.dense()
-        starts, budgets = np.meshgrid(np.int32(self.starts), np.exp(-TRIED_NATS))
-        try_one = functools.partial(self._try, call, dense, sensitivities)
-        tried = lax.map(lambda pair: try_one(*pair), (starts.ravel(), budgets.ravel()))
+        starts, tried_budgets = np.meshgrid(self.starts, np.arange(given.budgets.shape[-1]))
+
+        def try_one(pair: tuple[jax.Array, jax.Array]) -> _Tried:
+            start, budget = pair
+            return self._try(call, dense, given.sensitivities, start, given.budgets[..., budget])
+
+        tried = lax.map(try_one, (starts.ravel(), tried_budgets.ravel()))
 
         def by_head(x: jax.Array) -> jax.Array:
             """From [tried budgets * tried groups, B, N]."""
@@ -125,9 +139,9 @@ class _TryBudgets:
         self,
         call: Call,
         dense: jax.Array,
-        sensitivities: jax.Array,
+        sensitivities: np.ndarray,
         start: jax.Array,
-        budget: jax.Array,
+        budgets: np.ndarray,
     ) -> _Tried:
         """Of one group at one budget: [B, N]."""
         size = self.config.step * BLOCK
@@ -137,12 +151,12 @@ class _TryBudgets:
 
         mask = dataclasses.replace(
             call.mask,
-            start=jnp.full(len(dense), start),
+            start=jnp.full(len(dense), start, jnp.int32),
             stop=jnp.clip(call.mask.stop, start, start + size),
         )
         # A group alone has none before it to choose its stripes, so it must look ahead.
         group = dataclasses.replace(call, query=rows_of(call.query), mask=mask, lookahead=True)
-        sparse = group.sparse(self.config, budget)
+        sparse = group.sparse(self.config, budgets)
         squared_error = jnp.square(sparse.out.astype(jnp.float32) - rows_of(dense)).mean(1)
         errors = (squared_error * sensitivities[..., : dense.shape[-1]]).sum(-1)
         return _Tried(sparse.kept[..., 0], errors)

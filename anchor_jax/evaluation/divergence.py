@@ -80,7 +80,10 @@ def averaged(rows: ByRow, lengths: np.ndarray) -> Divergence:
     has_next_token = rows_between(first, lengths - 1, rows.kl.shape[1])
 
     def perplexity(surprise: np.ndarray) -> float | None:
-        return float(np.exp(surprise[has_next_token].mean())) if has_next_token.any() else None
+        if not has_next_token.any():
+            return None
+        with np.errstate(over="ignore"):  # That of random weights may be infinite.
+            return float(np.exp(surprise[has_next_token].mean()))
 
     return {
         "from_position": first,

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr
+from jax.typing import ArrayLike
 
 from anchor_jax.core.mask import Mask
 from anchor_jax.evaluation import nnx_closures
@@ -25,8 +26,6 @@ from anchor_jax.selection.config import AnchorConfig
 
 # From tokens [B, T] and an `attend` to logits [B, T, V].
 type Logits = Callable[[jax.Array, Callable[..., jax.Array]], jax.Array]
-
-_NOTHING = np.zeros((0,), np.float32)  # The `per_layer` of an instrument that takes none.
 
 
 class FunctionSubject:
@@ -49,8 +48,8 @@ class FunctionSubject:
         return jax.tree_util.Partial(jnp.asarray)
 
     def layout(self, tokens: np.ndarray) -> Layout:
-        program, recorder = self._traced(tokens, _survey, _NOTHING)
-        _run_for_records(program, tokens, _NOTHING)
+        program, recorder = self._traced(tokens, _survey, None)
+        _run_for_records(program, tokens, None)
         surveys: list[_Survey] = recorder.by_layer()
         self._layers = len(surveys)
 
@@ -70,7 +69,7 @@ class FunctionSubject:
         )
 
     def dense(self, tokens: np.ndarray) -> np.ndarray:
-        return self.run(tokens, _dense, _NOTHING)[0]
+        return self.run(tokens, _dense, None)[0]
 
     def sparse(
         self, tokens: np.ndarray, layout: Layout, config: AnchorConfig, limits: np.ndarray
@@ -78,8 +77,8 @@ class FunctionSubject:
         logits, densities = self.run(tokens, _Sparse(config), limits[:, None])  # [L, B, N]
         return logits, layout.mean_density(densities.mean(1))
 
-    def run[Record](
-        self, tokens: np.ndarray, instrument: Instrument[Record], per_layer: np.ndarray
+    def run[Given, Record](
+        self, tokens: np.ndarray, instrument: Instrument[Given, Record], per_layer: Given
     ) -> tuple[np.ndarray, Record]:
         program, recorder = self._traced(tokens, instrument, per_layer)
         logits = np.asarray(_run(program, tokens, per_layer))
@@ -92,12 +91,15 @@ class FunctionSubject:
         return logits, jax.tree.map(lambda *layers: np.stack(layers), *records)
 
     def differentiable(
-        self, tokens: np.ndarray, instrument: Instrument[None], per_layer: jax.ShapeDtypeStruct
+        self,
+        tokens: np.ndarray,
+        instrument: Instrument[jax.Array, None],
+        per_layer: jax.ShapeDtypeStruct,
     ) -> jax.tree_util.Partial:
         return self._trace(tokens, instrument, per_layer, None)
 
-    def _traced[Record](
-        self, tokens: np.ndarray, instrument: Instrument[Record], per_layer: np.ndarray
+    def _traced[Given, Record](
+        self, tokens: np.ndarray, instrument: Instrument[Given, Record], per_layer: Given
     ) -> tuple[jax.tree_util.Partial, Recorder]:
         """The program, and where its records arrive."""
         key = (tokens.shape, instrument)
@@ -106,16 +108,16 @@ class FunctionSubject:
             self._programs[key] = self._trace(tokens, instrument, per_layer, recorder), recorder
         return self._programs[key]
 
-    def _trace[Record](
+    def _trace[Given, Record](
         self,
         tokens: np.ndarray,
-        instrument: Instrument[Record],
-        per_layer: np.ndarray | jax.ShapeDtypeStruct,
+        instrument: Instrument[Given, Record],
+        per_layer: Given | jax.ShapeDtypeStruct,
         recorder: Recorder | None,
     ) -> jax.tree_util.Partial:
         """A function of the tokens and `per_layer`, whose leaves are the user's weights."""
 
-        def instrumented(tokens: jax.Array, per_layer: jax.Array) -> jax.Array:
+        def instrumented(tokens: jax.Array, per_layer: Given) -> jax.Array:
             attend = InstrumentedAttend(tokens.shape, instrument, per_layer, recorder)
             if self._sharding is not None:
                 tokens = _placed(tokens, self._sharding)
@@ -145,20 +147,18 @@ def _checked_logits(logits: object, tokens_shape: tuple[int, ...]) -> jax.Array:
 
 
 def _evaluate(
-    jaxpr: Jaxpr, weights: list[jax.Array], tokens: jax.Array, per_layer: jax.Array
+    jaxpr: Jaxpr, weights: list[jax.Array], tokens: jax.Array, per_layer: object
 ) -> jax.Array:
-    return jax.core.eval_jaxpr(jaxpr, weights, tokens, per_layer)[0]
+    return jax.core.eval_jaxpr(jaxpr, weights, tokens, *jax.tree.leaves(per_layer))[0]
 
 
 @jax.jit
-def _run(program: jax.tree_util.Partial, tokens: jax.Array, per_layer: jax.Array) -> jax.Array:
+def _run(program: jax.tree_util.Partial, tokens: jax.Array, per_layer: object) -> jax.Array:
     return program(tokens, per_layer)
 
 
 @jax.jit
-def _run_for_records(
-    program: jax.tree_util.Partial, tokens: jax.Array, per_layer: jax.Array
-) -> None:
+def _run_for_records(program: jax.tree_util.Partial, tokens: jax.Array, per_layer: object) -> None:
     """With the logits unused, the compiler drops all that the records do not depend on."""
     program(tokens, per_layer)
 
@@ -173,7 +173,7 @@ class _Survey(NamedTuple):
     segments: jax.Array | None
 
 
-def _survey(call: Call, _: jax.Array) -> tuple[jax.Array, _Survey]:
+def _survey(call: Call, _: None) -> tuple[jax.Array, _Survey]:
     mask = call.mask
     _, rows, heads, _ = call.query.shape
     blocks = mask.group_starts(1, jnp.arange(rows // BLOCK + 2))
@@ -183,7 +183,7 @@ def _survey(call: Call, _: jax.Array) -> tuple[jax.Array, _Survey]:
     return call.dense(), survey
 
 
-def _dense(call: Call, _: jax.Array) -> tuple[jax.Array, None]:
+def _dense(call: Call, _: None) -> tuple[jax.Array, None]:
     return call.dense(), None
 
 
@@ -193,6 +193,6 @@ class _Sparse:
 
     config: AnchorConfig
 
-    def __call__(self, call: Call, limits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def __call__(self, call: Call, limits: ArrayLike) -> tuple[jax.Array, jax.Array]:
         attended = call.sparse(self.config, limits)
         return attended.out, call.mask.density(self.config.step, attended.kept)

@@ -57,22 +57,25 @@ class LlamaSubject:
         hidden, densities = zip(*jax.device_get(prefills), strict=True)
         return np.stack(hidden), float(np.mean(densities))
 
-    def run[Record](
-        self, tokens: np.ndarray, instrument: Instrument[Record], per_layer: np.ndarray
+    def run[Given, Record](
+        self, tokens: np.ndarray, instrument: Instrument[Given, Record], per_layer: Given
     ) -> tuple[np.ndarray, Record]:
         return jax.device_get(_compiled_pass(self._model, instrument, tokens, per_layer))
 
     def differentiable(
-        self, tokens: np.ndarray, instrument: Instrument[None], per_layer: jax.ShapeDtypeStruct
+        self,
+        tokens: np.ndarray,
+        instrument: Instrument[jax.Array, None],
+        per_layer: jax.ShapeDtypeStruct,
     ) -> jax.tree_util.Partial:
         return jax.tree_util.Partial(_logits, self._model, instrument)
 
 
-def _instrumented_pass[Record](
+def _instrumented_pass[Given, Record](
     model: Llama,
-    instrument: Instrument[Record],
+    instrument: Instrument[Given, Record],
     tokens: jax.Array,
-    per_layer: jax.Array,
+    per_layer: Given,
     recompute: bool = False,
 ) -> tuple[jax.Array, Record]:
     """The hidden states [B, T, hidden], and the records."""
@@ -81,7 +84,7 @@ def _instrumented_pass[Record](
     )
 
     def attend(
-        query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask, given: jax.Array
+        query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask, given: Given
     ) -> tuple[jax.Array, Record]:
         return instrument(call_with(query, key, value, mask), given)
 
@@ -94,7 +97,7 @@ _compiled_pass = PrefillJit(_instrumented_pass)
 
 
 def _logits(
-    model: Llama, instrument: Instrument[None], tokens: jax.Array, per_layer: jax.Array
+    model: Llama, instrument: Instrument[jax.Array, None], tokens: jax.Array, per_layer: jax.Array
 ) -> jax.Array:
     hidden, _ = _instrumented_pass(model, instrument, tokens, per_layer, recompute=True)
     return logits_of(model, hidden)

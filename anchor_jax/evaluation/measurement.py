@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from anchor_jax.core import bits
 from anchor_jax.evaluation import arguments, divergence
@@ -15,8 +16,8 @@ from anchor_jax.evaluation.report import Report
 from anchor_jax.evaluation.subject import Call, Layout, Subject
 from anchor_jax.models import Calibration, Llama
 from anchor_jax.models.calibration import Setting, check_shape, config_of, warn_if_longer
-from anchor_jax.op.attention import attend_on, select
 from anchor_jax.op.dense import EVERYTHING
+from anchor_jax.op.sparse import attend_on, select
 from anchor_jax.pallas_kernels.blocks import BLOCK
 from anchor_jax.selection.config import AnchorConfig, limit_of, with_defaults
 from anchor_jax.system import progress
@@ -124,7 +125,7 @@ class _BesideDense:
     dense_rows: int  # So many last rows keep every key.
     first: int  # The first row that counts.
 
-    def __call__(self, call: Call, limits: jax.Array) -> tuple[jax.Array, _Heads]:
+    def __call__(self, call: Call, limits: ArrayLike) -> tuple[jax.Array, _Heads]:
         query, key, value, mask = call.query, call.key, call.value, call.mask
         how = (call.scoring, call.implementation)
         stripes = select(query, key, mask, self.config, limits, *how, call.lookahead)

@@ -10,7 +10,7 @@ from anchor_jax.evaluation import methods
 from anchor_jax.evaluation.comparison import Activations, Comparison
 from anchor_jax.evaluation.retrieval import Retrieval
 from anchor_jax.models.calibration import Calibration, Setting, config_of
-from anchor_jax.op.attention import select
+from anchor_jax.op.sparse import select
 from anchor_jax.pallas_kernels.blocks import BLOCK
 from anchor_jax.selection.config import limit_of
 from anchor_jax.system import plotting

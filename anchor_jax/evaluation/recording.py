@@ -55,7 +55,7 @@ def _check_numbers(layers: list[int]) -> None:
 
 
 @jax.tree_util.register_static
-class InstrumentedAttend[Record]:
+class InstrumentedAttend[Given, Record]:
     """Checks a layer's call as the op would, and hands it to the instrument.
 
     It is a pytree with no leaves, so it may be a static argument or an ordinary one. It equals
@@ -65,8 +65,8 @@ class InstrumentedAttend[Record]:
     def __init__(
         self,
         tokens_shape: tuple[int, ...],
-        instrument: Instrument[Record],
-        per_layer: jax.Array,
+        instrument: Instrument[Given, Record],
+        per_layer: Given,
         recorder: Recorder[Record] | None,
     ) -> None:
         self._tokens_shape = tokens_shape
@@ -118,7 +118,7 @@ class InstrumentedAttend[Record]:
         looks_ahead = checked_lookahead(lookahead, seen) is not False
         call = Call(rows, keys, values, seen, scoring, implementation, looks_ahead)
 
-        given = self._per_layer[layer] if self._per_layer.size else self._per_layer
+        given = jax.tree.map(lambda x: x[layer], self._per_layer)
         out, record = self._instrument(call, given)
         if self._recorder is not None:
             jax.debug.callback(self._recorder.add, jnp.asarray(layer), record)

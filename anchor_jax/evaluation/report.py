@@ -79,7 +79,8 @@ def cells_of(report: Report) -> dict[str, str]:
     layer, head = worst_head(report)
     perplexities = ""
     if report.perplexity and report.dense_perplexity:
-        perplexities = f"{report.perplexity:.3f} ({report.dense_perplexity:.3f})"
+        style = ".3f" if report.perplexity < 1e6 else ".3g"
+        perplexities = f"{report.perplexity:{style}} ({report.dense_perplexity:{style}})"
     return {
         "tokens": f"{report.tokens:,}",
         "density": f"{report.density:.3f}",

@@ -11,14 +11,15 @@ from typing import Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from anchor_jax.backends import Implementation
 from anchor_jax.backends.tasks import Attended
 from anchor_jax.core.mask import Mask
 from anchor_jax.core.scoring import Scoring
 from anchor_jax.models.calibration import Shape
-from anchor_jax.op.attention import attend
 from anchor_jax.op.dense import dense_attention
+from anchor_jax.op.sparse import attend
 from anchor_jax.selection.config import AnchorConfig
 
 
@@ -46,7 +47,7 @@ class Call:
         )
         return jnp.where(self.is_real[:, :, None, None], out, 0)
 
-    def sparse(self, config: AnchorConfig, limit: jax.Array | None = None) -> Attended:
+    def sparse(self, config: AnchorConfig, limit: ArrayLike | None = None) -> Attended:
         """The op, with `limit` in place of the config's theta or budget."""
         return attend(
             self.query,
@@ -62,9 +63,9 @@ class Call:
 
 
 # `instrument(call, given)` returns the layer's output, and a record: a pytree of [B, N, ...].
-# `given` is the layer's slice of the pass's `per_layer`, [L, 1 or B, N, ...]. An instrument is a
-# static pytree, so that passes with equal ones share a compile.
-type Instrument[Record] = Callable[[Call, jax.Array], tuple[jax.Array, Record]]
+# `given` is the layer's slice of the pass's `per_layer`, a pytree of [L, 1 or B, N, ...]. An
+# instrument is a static pytree, so that passes with equal ones share a compile.
+type Instrument[Given, Record] = Callable[[Call, Given], tuple[jax.Array, Record]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,12 +114,15 @@ class Subject(Protocol):
     ) -> tuple[np.ndarray, float]:
         """The outputs and the density, as the subject runs with the thetas or budgets [L, N]."""
 
-    def run[Record](
-        self, tokens: np.ndarray, instrument: Instrument[Record], per_layer: np.ndarray
+    def run[Given, Record](
+        self, tokens: np.ndarray, instrument: Instrument[Given, Record], per_layer: Given
     ) -> tuple[np.ndarray, Record]:
         """The outputs, and the instrument's records, stacked in NumPy: [L, B, N, ...]."""
 
     def differentiable(
-        self, tokens: np.ndarray, instrument: Instrument[None], per_layer: jax.ShapeDtypeStruct
+        self,
+        tokens: np.ndarray,
+        instrument: Instrument[jax.Array, None],
+        per_layer: jax.ShapeDtypeStruct,
     ) -> jax.tree_util.Partial:
         """A pure function from tokens and a `per_layer` of these shapes to logits [B, T, V]."""
