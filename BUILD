@@ -21,6 +21,7 @@ py_library(
     testonly = True,
     srcs = glob(
         [
+            "docs/*.py",
             "studies/*.py",
             "tests/**/*.py",
         ],
@@ -29,7 +30,10 @@ py_library(
     data = glob([
         "docs/*.md",
         "tests/data/**",
-    ]) + ["README.md"],
+    ]) + [
+        "CHANGELOG.md",
+        "README.md",
+    ],
     deps = [":library"],
 )
 

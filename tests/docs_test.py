@@ -11,6 +11,8 @@ from anchor_jax.models import Llama
 from anchor_jax.models.runtime.llama import weights_of
 from tests import support
 
+HOST_RECIPE = "## Measure and calibrate a MaxText model"  # host_test.py runs it.
+
 
 class DocsTest(parameterized.TestCase):
     @parameterized.parameters(
@@ -21,9 +23,12 @@ class DocsTest(parameterized.TestCase):
         "docs/recipes.md",
         "docs/conversations.md",
         "docs/devices.md",
+        "docs/calibration.md",
+        "CHANGELOG.md",
     )
     def test_examples_run(self, page):
-        examples = re.findall(r"```python\n(.*?)```", (support.ROOT / page).read_text(), re.DOTALL)
+        text = (support.ROOT / page).read_text(encoding="utf-8").partition(HOST_RECIPE)[0]
+        examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
         self.assertNotEmpty(examples)
         names = {}
         for example in examples:
@@ -33,7 +38,7 @@ class DocsTest(parameterized.TestCase):
             self.check_layer(names["layer"], names["y"])
         if page == "docs/recipes.md":
             self.check_tokamax_scale(names["tokamax"], names["anchored"], names["query"])
-        if page == "docs/models.md":
+        if page == "CHANGELOG.md":
             self.check_upgrade(names["upgraded"])
 
     def check_layer(self, layer, y):
