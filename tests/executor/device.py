@@ -31,6 +31,7 @@ class Gpu:
         self.name, self.seed, self.on_launch = name, 0, lambda _: None
         self.counts, self.last = collections.defaultdict(collections.Counter), {}
         self._lock, self._kernels = threading.Lock(), {}
+        self._machine_for = functools.lru_cache(32)(Machine)
 
     def driver(self, backend, **options):
         with deviceless.gpus(self.name):
@@ -54,7 +55,7 @@ class Gpu:
         kernel, results = compile_kernel(self.name, pure, *shapes)
         if kernel.shared_bytes > deviceless.GPUS[self.name][2]:
             raise Fault(f"{kernel.name} takes {kernel.shared_bytes} bytes of shared memory")
-        machine = Machine(kernel)
+        machine = self._machine_for(kernel)
 
         def execute(*arrays):
             arrays = [np.array(x) for x in arrays]

@@ -16,6 +16,7 @@ from tests.executor import machine
 
 WAIT = r"mbarrier\.try_wait\.parity\S* P1,[^;]*;"
 PASSED = "mov.pred P1, 1;"
+loaded = functools.lru_cache(2)(executor.Machine)  # Once for all its seeds.
 
 
 @functools.cache
@@ -30,7 +31,7 @@ def launches(name):
 
 def results(kernel, buffers, seed=0):
     buffers = copy.deepcopy(buffers)
-    executor.Machine(kernel).launch(buffers, seed)
+    loaded(kernel).launch(buffers, seed)
     return [x.tobytes() for x in buffers]
 
 

@@ -78,7 +78,7 @@ class Warp:
         self.special = {f"%{x}.{d}": np.zeros(32, "u4") for x in ("tid", "ctaid") for d in "xyz"}
         self.special["%tid.x"][:] = 32 * number + LANES
         self.special["%laneid"] = LANES.astype("u4")
-        self._runs = {}
+        self._runs, self._values = {}, {}
 
     def start(self, block):
         self.block, self.pc = block, 0
@@ -107,6 +107,11 @@ class Warp:
 
     def value(self, operand, kind):
         """A live view of a register, or a constant, as 32 values of the PTX type `kind`."""
+        if (view := self._values.get((operand, kind))) is None:
+            view = self._values[operand, kind] = self._view(operand, kind)
+        return view
+
+    def _view(self, operand, kind):
         dtype = dtype_of(kind)
         if operand in self.machine.places:
             size, row = self.machine.places[operand]
@@ -117,6 +122,8 @@ class Warp:
             return _constant(operand, kind)
         if register.itemsize < dtype.itemsize:
             raise Unsupported(f"{operand} is narrower than {kind}")
+        if register.itemsize == dtype.itemsize:
+            return register.view(dtype)
         return register.view(dtype)[:: register.itemsize // dtype.itemsize]
 
     def whole(self, operand):
@@ -142,8 +149,9 @@ class Warp:
         if instruction.guard is None:
             return lambda: LANES
         predicate = self.value(instruction.guard.lstrip("!"), "pred")
-        wanted = not instruction.guard.startswith("!")
-        return lambda: np.flatnonzero(predicate == wanted)
+        if instruction.guard.startswith("!"):
+            return lambda: (~predicate).nonzero()[0]
+        return lambda: predicate.nonzero()[0]
 
     def advance(self):
         """Runs until the warp sleeps, which returns its test, or ends, which returns None."""

@@ -6,6 +6,8 @@ over. Barriers pass clocks on, and an access is a race if the last conflicting o
 clock. The lanes of one warp are taken to be ordered among themselves.
 """
 
+import functools
+
 import numpy as np
 
 from tests.executor.program import Fault
@@ -29,7 +31,8 @@ class Global:
         if not 0 <= number < len(self.buffers):
             raise Fault(f"global address {addresses[0]:#x} is in no buffer")
         data = self.buffers[number]
-        return _rows(data, addresses - self.pointer(number), size, f"buffer {number}")
+        at = _row_numbers(addresses - self.pointer(number), size, len(data), f"buffer {number}")
+        return _rows(data, size), at
 
 
 class Clock:
@@ -57,24 +60,25 @@ class Shared:
 
     def locate(self, addresses, size):
         """As `Global.locate`, and also the words that are touched."""
-        rows, at = _rows(self.data, addresses - SHARED_BASE, size, "shared memory")
-        return rows, at, (at[:, None] * size // 4 + np.arange(-(-size // 4))).ravel()
+        at, words = _shared_places(addresses.tobytes(), size, len(self.data))
+        return _rows(self.data, size), at, words
 
     def read(self, warp, words, time=None):
         self._check_written(warp, words, "reads")
         if self._has_atomics:
             self._check_past(self._added, warp, words, "reads", "adding to")
-        self._read[words, warp.number] = warp.time if time is None else time
+        self._read[:, warp.number][words] = warp.time if time is None else time
 
     def start_wgmma(self, warp, words):
         self.read(warp, words, IN_FLIGHT)
-        if (self._written[words] > warp.clock.fenced[self._writer[words]]).any():
+        if np.count_nonzero(self._written[words] > warp.clock.fenced[self._writer[words]]):
             raise Fault("wgmma reads shared memory with no proxy fence since it was written")
 
     def end_wgmma(self, warp, words, still_read):
-        self._read[words, warp.number] = warp.time
+        reads = self._read[:, warp.number]
+        reads[words] = warp.time
         for others in still_read:
-            self._read[others, warp.number] = IN_FLIGHT
+            reads[others] = IN_FLIGHT
 
     def add(self, warp, words):
         self._has_atomics = True
@@ -91,7 +95,7 @@ class Shared:
 
     def _check_written(self, warp, words, verb):
         writers = self._writer[words]
-        if (is_early := self._written[words] > warp.clock.seen[writers]).any():
+        if np.count_nonzero(is_early := self._written[words] > warp.clock.seen[writers]):
             agent = writers[is_early][0]
             if agent == self._nobody:
                 raise Fault(f"race: {verb} shared memory that nothing has written")
@@ -99,14 +103,27 @@ class Shared:
             raise Fault(f"race: {verb} shared memory that {who} may still be writing")
 
     def _check_past(self, times, warp, words, verb, doing):
-        if (is_early := times[words] > warp.clock.seen[: self.warps]).any():
+        if np.count_nonzero(is_early := times.take(words, 0) > warp.clock.seen[: self.warps]):
             other = is_early.any(0).argmax()
             raise Fault(f"race: {verb} shared memory that warp {other} may still be {doing}")
 
 
-def _rows(data, offsets, size, name):
-    if offsets.min() < 0 or offsets.max() + size > len(data):
-        raise Fault(f"bytes {offsets.min()} to {offsets.max() + size} are outside {name}")
-    if np.bitwise_or.reduce(offsets) % size:
+@functools.lru_cache(50_000)  # Each pass of a loop, and each thread block, repeats its addresses.
+def _shared_places(addresses, size, length):
+    """From the bytes of the lanes' addresses to their rows, and the words that those hold."""
+    offsets = np.frombuffer(addresses, np.int64) - SHARED_BASE
+    at = _row_numbers(offsets, size, length, "shared memory")
+    return at, (at[:, None] * size // 4 + np.arange(-(-size // 4))).ravel()
+
+
+def _row_numbers(offsets, size, length, name):
+    listed = offsets.tolist()  # For 32 numbers, Python is quicker than NumPy.
+    if min(listed) < 0 or max(listed) + size > length:
+        raise Fault(f"bytes {min(listed)} to {max(listed) + size} are outside {name}")
+    if np.count_nonzero(offsets % size):
         raise Fault(f"an access of {size} bytes to {name} is misaligned")
-    return data[: len(data) // size * size].reshape(-1, size), offsets // size
+    return offsets // size
+
+
+def _rows(data, size):
+    return data[: len(data) // size * size].reshape(-1, size)

@@ -37,7 +37,7 @@ def load(warp, instruction):
             warp.block.shared.read(warp, words)
         else:
             rows, at = warp.machine.memory.locate(address(), size)
-        for out, column in zip(outs, rows[at].view(dtype).T, strict=True):
+        for out, column in zip(outs, rows.take(at, 0).view(dtype).T, strict=True):
             out[...] = column
 
     return step
@@ -63,7 +63,7 @@ def store(warp, instruction):
                 shared.write(warp, words, warp.number, warp.time)
         else:
             rows, at = warp.machine.memory.locate(address()[lanes], size)
-        values, space = np.stack(sources, 1)[lanes], "shared" if is_shared else "global"
+        values, space = np.array(sources).T.take(lanes, 0), "shared" if is_shared else "global"
         if is_atomic:
             np.add.at(rows.view(values.dtype), at, values)
             warp.machine.counts[f"{space} atomics"] += len(lanes)
@@ -83,7 +83,7 @@ def load_matrices(warp, instruction):
     def step():
         rows, at, words = warp.block.shared.locate(address()[: 8 * len(outs)], 16)
         warp.block.shared.read(warp, words)
-        matrices = rows[at].view(np.uint16).reshape(-1, 8, 8)
+        matrices = rows.take(at, 0).view(np.uint16).reshape(-1, 8, 8)
         matrices = matrices.swapaxes(1, 2).copy() if is_transposed else matrices
         warp.files[4][outs] = matrices.view(np.uint32).reshape(-1, 32)
 
@@ -98,7 +98,7 @@ def store_matrices(warp, instruction):
     def step():
         rows, at, words = warp.block.shared.locate(address()[: 8 * len(sources)], 16)
         warp.block.shared.write(warp, words, warp.number, warp.time)
-        rows[at] = np.stack(sources).view(np.uint8).reshape(-1, 16)
+        rows[at] = np.array(sources).view(np.uint8).reshape(-1, 16)
 
     return step
 
@@ -118,7 +118,7 @@ def start_copy(warp, instruction):
         rows, at, words = warp.block.shared.locate(to()[lanes], 16)
         warp.block.shared.write(warp, words, warp.copier, warp.copies)
         data, where = warp.machine.memory.locate(source()[lanes], 16)
-        rows[at] = data[where]
+        rows[at] = data.take(where, 0)
         warp.machine.counts["bytes gathered"] += 16 * len(lanes)
 
     return step

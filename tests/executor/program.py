@@ -26,7 +26,7 @@ class Instruction:
     def parts(self):
         return self.name.split(".")
 
-    @property
+    @functools.cached_property
     def type(self):
         return self.parts[-1]
 

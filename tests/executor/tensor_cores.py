@@ -31,8 +31,8 @@ def mma(warp, instruction):
     c = [warp.value(x, "f32") for x in c]
 
     def step():
-        right = file[b].view(dtype_of(kind)).astype(np.float32).reshape(2, 8, 8)
-        product = _left(file[a], kind) @ right.transpose(0, 2, 1).reshape(16, 8)
+        right = file.take(b, 0).view(dtype_of(kind)).astype(np.float32).reshape(2, 8, 8)
+        product = _left(file.take(a, 0), kind) @ right.transpose(0, 2, 1).reshape(16, 8)
         file[out] = (_as_registers(product) + np.array(c)).view(np.uint32)
 
     return step
@@ -99,7 +99,7 @@ def wgmma(warp, instruction):
             raise Fault("an operand is outside shared memory")
         shared.start_wgmma(warp, words)
         warp.wgmmas.groups[-1].words.append(words)
-        return shared.data.view(dtype_of(kind))[at].astype(np.float32)
+        return shared.data.view(np.uint16).take(at).view(dtype_of(kind)).astype(np.float32)
 
     def step():
         state, mark = _state(warp), int(file[out[0], 0])
