@@ -6,54 +6,60 @@ OLDEST_JAX := 0.11.2
 # Spills depend on the compiler, so the figures are for this one.
 PTXAS := 13.5.37
 JOBS ?= 2
-# The tests whose names start with a line of tests/slow.txt run only with ALL=1.
-PYTEST := $(BIN)/pytest -q -n $(JOBS) --dist worksteal \
-	$(if $(ALL),,$(addprefix --deselect=,$(shell cat tests/slow.txt)))
 comma := ,
-QUICK := --xla_backend_optimization_level=0 --xla_cpu_opt_preset=CPU_OPT_PRESET_FAST_COMPILE
-NEWEST := $(CURDIR)/$(VENV)/newest
-OLDEST := $(CURDIR)/$(VENV)/oldest:$(NEWEST)
-ON_OLDEST := \
-	$(addprefix tests/pallas_kernels/compile_test.py::CompileTest::test_op_,hopper_default ampere_default) \
-	$(addprefix tests/pallas_kernels/executed_test.py::RaggedTest::test_default_tiling_, \
-		H100_bfloat16_128_budget H100_float16_64_theta A100_bfloat16_128_budget L4_bfloat16_16_theta) \
-	$(addprefix tests/pallas_kernels/decode_test.py::ExecutedTest::test_several_rows_with_every_feature,0 2) \
-	tests/models/checkpoint_test.py::FamilyTest::test_matches_transformers_llama3
+NEWEST := $(CURDIR)/$(VENV)/newest:$(CURDIR)/$(VENV)/ptxas
+OLDEST := $(CURDIR)/$(VENV)/oldest:$(CURDIR)/$(VENV)/ptxas
 
-.PHONY: demo test lint kernels emulate clean
+# Runs the tests that have the markers $(1). ARGS may choose none of them, which is status 5.
+pytest = $(BIN)/pytest -q -n $(JOBS) --dist worksteal -m "$(1)" $(ARGS) $(if $(ARGS),|| test $$? = 5)
+
+# Most installed modules are never imported, so Python compiles each on first use, and keeps it.
+INSTALL := $(BIN)/pip install -q --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo install compilers test test-slow kernels lint emulate clean
 
 demo: $(VENV)/.has-run$(CUDA)
 	$(BIN)/anchor-jax prefill --model ibm-granite/granite-4.0-350m --tokens 16384 $(ARGS)
 
-# Most of the suite's time is XLA compiling small programs, so it skips LLVM's optimisations,
-# and its processes share what they compile.
-test: export JAX_COMPILATION_CACHE_DIR := $(CURDIR)/$(VENV)/compilations
-test: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS := 0
-test: $(VENV)/.has-test$(CUDA)
-	@XLA_PYTHON_CLIENT_PREALLOCATE=false XLA_FLAGS="$(if $(CUDA),,$(QUICK))" \
-		$(PYTEST) $(ARGS)
+install: $(VENV)/.has-test$(CUDA)
 
-lint: $(VENV)/.has-test$(CUDA)
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/lint-imports
+compilers: $(addprefix $(VENV)/.has-,ptxas oldest newest)
+
+# Each test belongs to one of these three targets. Most of their time is XLA compiling small
+# programs, so they skip LLVM's optimisations, and their processes share what they compile.
+QUICK := --xla_backend_optimization_level=0 --xla_cpu_opt_preset=CPU_OPT_PRESET_FAST_COMPILE
+test test-slow kernels: export XLA_FLAGS := $(if $(CUDA),,$(QUICK))
+test test-slow kernels: export XLA_PYTHON_CLIENT_PREALLOCATE := false
+test test-slow kernels: export JAX_COMPILATION_CACHE_DIR := $(CURDIR)/$(VENV)/compilations
+test test-slow kernels: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS := 0
+
+test: install
+	@$(call pytest,not slow)
+
+test-slow: install
+	@$(call pytest,slow and not compiler)
 
 # With no GPU: compiles the kernels and executes their PTX. All of it on the newest JAX, and the
 # default settings on the oldest. Linux only.
 kernels emulate: export JAX_PLATFORMS := cpu
 kernels: export ANCHOR_JAX_NEEDS_COMPILER := 1
-kernels: $(VENV)/.has-compilers
-	@PYTHONPATH=$(NEWEST) $(PYTEST) $(ARGS) \
-		$(patsubst %,tests/pallas_kernels/%_test.py,compile decode executed experts) tests/executor
-	PYTHONPATH=$(OLDEST) $(BIN)/pytest -q -n $(JOBS) $(ON_OLDEST)
+kernels: compilers
+	@PYTHONPATH=$(NEWEST) $(call pytest,compiler)
+	@PYTHONPATH=$(OLDEST) $(call pytest,oldest_jax)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 # Prefills and decodes real text through SmolLM2-135M with the compiled Hopper kernels executed.
-emulate: $(VENV)/.has-compilers
+emulate: compilers
 	PYTHONPATH=$(NEWEST) $(BIN)/python -m tests.emulate $(ARGS)
 
 clean:
-	rm -rf $(VENV) build *.egg-info
+	rm -rf $(VENV) $(VENV)-python build *.egg-info
 
 $(VENV)/pyvenv.cfg:
 	@for python in $(or $(PYTHON),python3 python3.14 python3.13 python3.12); do \
@@ -68,19 +74,28 @@ $(VENV)/pyvenv.cfg:
 
 $(VENV)/.has-run$(CUDA): pyproject.toml | $(VENV)/pyvenv.cfg
 	@echo "Installing anchor-jax into $(VENV)..."
-	$(BIN)/pip install -q -e ".$(if $(CUDA),[$(CUDA)])"
+	$(INSTALL) -e ".$(if $(CUDA),[$(CUDA)])"
 	@touch $@
 
 $(VENV)/.has-test$(CUDA): pyproject.toml | $(VENV)/pyvenv.cfg
 	@echo "Installing anchor-jax and its test tools into $(VENV)..."
-	$(BIN)/pip install -q -e ".[test,lint$(if $(CUDA),$(comma)$(CUDA))]"
+	$(INSTALL) -e ".[test,lint$(if $(CUDA),$(comma)$(CUDA))]"
 	@touch $@
 
 # The compiler alone, without CUDA's 3 GB of libraries, in folders that only `make kernels` sees.
-$(VENV)/.has-compilers: $(VENV)/.has-test$(CUDA)
-	rm -rf $(VENV)/newest $(VENV)/oldest
-	$(BIN)/pip install -q --target $(VENV)/newest nvidia-cuda-nvcc==$(PTXAS) \
-		jax-cuda13-plugin==$$($(BIN)/python -c 'import jaxlib.version as v; print(v.__version__)')
-	$(BIN)/pip install -q --target $(VENV)/oldest --no-deps \
+$(VENV)/.has-ptxas: pyproject.toml | $(VENV)/pyvenv.cfg
+	rm -rf $(VENV)/ptxas
+	$(INSTALL) --no-warn-conflicts --target $(VENV)/ptxas nvidia-cuda-nvcc==$(PTXAS)
+	@touch $@
+
+$(VENV)/.has-oldest: pyproject.toml | $(VENV)/pyvenv.cfg
+	rm -rf $(VENV)/oldest
+	$(INSTALL) --no-deps --target $(VENV)/oldest \
 		$(addsuffix ==$(OLDEST_JAX),jax jaxlib jax-cuda13-plugin jax-cuda13-pjrt)
+	@touch $@
+
+$(VENV)/.has-newest: $(VENV)/.has-test$(CUDA)
+	rm -rf $(VENV)/newest
+	$(INSTALL) --target $(VENV)/newest \
+		jax-cuda13-plugin==$$($(BIN)/python -c 'import jaxlib.version as v; print(v.__version__)')
 	@touch $@

@@ -1,11 +1,18 @@
 """Compiles for an NVIDIA GPU on a machine that has none. One architecture a process."""
 
+import concurrent.futures
 import contextlib
+import ctypes
+import functools
 import importlib.metadata
+import multiprocessing
 import os
+import sys
+import tempfile
 
 import jax
 import numpy as np
+import pytest
 from absl.testing import absltest
 from jax.experimental import topologies
 
@@ -18,11 +25,63 @@ GPUS = {
     "RTX 5090": (12, 0, 101376),
 }
 
+# Environments for `new_process`.
+# Mosaic prints ptxas's report, and XLA logs ptxas's warning about any other kernel that spills.
+VERBOSE = {"MOSAIC_GPU_DUMP_PTXAS": "1", "TF_CPP_MIN_LOG_LEVEL": "0"}
+# For a program of Mosaic's kernels alone, which has nothing to schedule: XLA's model of latencies
+# is slow to set up.
+KERNELS_ALONE = VERBOSE | {"XLA_FLAGS": "--xla_gpu_enable_analytical_sol_latency_estimator=false"}
+# For a program's HLO and memory, which are settled before its machine code is optimised.
+HLO_ALONE = {
+    "XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_gpu_disable_gpuasm_optimizations=true"
+}
+
 _INSTALLED = (d.name.replace("_", "-") for d in importlib.metadata.distributions())
-needs_compiler = absltest.skipUnless(
-    "ANCHOR_JAX_NEEDS_COMPILER" in os.environ or any(x.startswith("jax-cuda") for x in _INSTALLED),
-    "needs JAX's CUDA plugin; run `make kernels`",
+_HAS_COMPILER = "ANCHOR_JAX_NEEDS_COMPILER" in os.environ or any(
+    name.startswith("jax-cuda") for name in _INSTALLED
 )
+
+
+def needs_compiler(test):
+    """Gives a test, or a class of them, to `make kernels`."""
+    test = absltest.skipUnless(_HAS_COMPILER, "needs JAX's CUDA plugin; run `make kernels`")(test)
+    return pytest.mark.slow(pytest.mark.compiler(test))
+
+
+def new_process(env):
+    """A pool of one process whose XLA has not started, and will have the flags of `env` alone."""
+    context = multiprocessing.get_context("forkserver")
+    # These take seconds to import, so each process is a fork of one that has them.
+    context.set_forkserver_preload(
+        [__name__, "tests.support", "jax.experimental.pallas.mosaic_gpu"]
+    )
+    return concurrent.futures.ProcessPoolExecutor(1, context, _set_up, (env,))
+
+
+def _set_up(env):
+    os.environ.update({"XLA_FLAGS": ""} | env)
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_enable_compilation_cache", False)  # A cached program prints no report.
+
+
+def logged(function, *arguments):
+    """In a `new_process`: what `function` returns, and all that it and the compilers print."""
+    scratch = functools.partial(tempfile.TemporaryFile, "w+", errors="replace")
+    with scratch() as out, scratch() as err:
+        os.dup2(out.fileno(), 1)
+        os.dup2(err.fileno(), 2)
+        result = function(*arguments)
+        sys.stdout.flush()
+        ctypes.CDLL(None).fflush(None)
+        out.seek(0)
+        err.seek(0)
+        return result, out.read() + err.read()
+
+
+def run_apart(env, function, *arguments):
+    """`logged`, in a process of its own. Mosaic compiles a kernel, and reports, once a process."""
+    with new_process(env) as process:
+        return process.submit(logged, function, *arguments).result()
 
 
 @contextlib.contextmanager

@@ -1,14 +1,9 @@
 """Gets a kernel's PTX and its launch from Mosaic, with no GPU."""
 
 import atexit
-import concurrent.futures
-import ctypes
 import dataclasses
 import functools
-import multiprocessing
-import os
 import re
-import tempfile
 
 import jax
 
@@ -16,6 +11,7 @@ from tests import deviceless
 from tests.executor.program import Kernel, Unsupported
 
 _COMPILED = {}
+_DUMPS = {"MOSAIC_GPU_DUMP_PTX": "1", "MOSAIC_GPU_DUMP_HOST_LLVM": "1"}
 
 
 def compile_kernel(gpu, function, *arguments):
@@ -35,19 +31,15 @@ def compile_kernel(gpu, function, *arguments):
 @functools.cache
 def _process_for(gpu):
     """Mosaic compiles for one architecture a process."""
-    pool = concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    pool = deviceless.new_process(deviceless.KERNELS_ALONE | _DUMPS)
     atexit.register(pool.shutdown)
     return pool
 
 
 def _compile(gpu, lowered, arguments):
-    os.environ.update({f"MOSAIC_GPU_DUMP_{x}": "1" for x in ("PTX", "PTXAS", "HOST_LLVM")})
-    with tempfile.TemporaryFile("w+") as log, deviceless.gpus(gpu) as (device,):
-        os.dup2(log.fileno(), 1)
-        deviceless.compile_on(device, lowered.call, *arguments)
-        ctypes.CDLL(None).fflush(None)
-        log.seek(0)
-        return _read(log.read())
+    with deviceless.gpus(gpu) as (device,):
+        _, log = deviceless.logged(deviceless.compile_on, device, lowered.call, *arguments)
+    return _read(log)
 
 
 def _read(log):

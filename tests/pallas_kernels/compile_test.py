@@ -8,6 +8,7 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import pytest
 from absl.testing import absltest, parameterized
 
 from anchor_jax import AnchorConfig, anchor_attention, backends
@@ -23,7 +24,8 @@ from anchor_jax.pallas_kernels.blocks import Operands, Residuals
 from anchor_jax.pallas_kernels.mosaic.options import Tiling
 from anchor_jax.tuning import make_step, objective
 from anchor_jax.tuning.data import Batch
-from tests import deviceless, support
+from tests import deviceless
+from tests.deviceless import HLO_ALONE, KERNELS_ALONE, VERBOSE, run_apart
 
 GIB = 2**30
 Array = jax.ShapeDtypeStruct
@@ -36,8 +38,6 @@ LLAMA_2_7B = {
     "num_hidden_layers": 32,
     "num_attention_heads": 32,
 }
-# Mosaic prints ptxas's report, and XLA logs ptxas's warning about any other kernel that spills.
-VERBOSE = {"MOSAIC_GPU_DUMP_PTXAS": "1", "TF_CPP_MIN_LOG_LEVEL": "0"}
 
 
 def op_for(gpu, tokens, head_dim, dtype, settings):
@@ -189,8 +189,8 @@ def kernels_in(log):
 
 @deviceless.needs_compiler
 class CompileTest(parameterized.TestCase):
-    def compile(self, function, *arguments):
-        result, log = support.finish(support.start(function, *arguments, **VERBOSE))
+    def compile(self, function, *arguments, env=VERBOSE):
+        result, log = run_apart(env, function, *arguments)
         reports = re.findall(r"(anchor_\w+)\s+\d+ bytes stack frame, (.*)", log)
         self.assertNotEmpty(reports)
         self.assertEqual([x for x in reports if any(spills(x[1]))], [])
@@ -198,8 +198,18 @@ class CompileTest(parameterized.TestCase):
         self.assertEmpty(re.findall("Performance Loss.*", log))  # ptxas has serialised the wgmmas.
         return result, log
 
+    def check_op(self, gpu, architecture, tokens, head_dim, dtype, settings):
+        (temporaries, _), log = self.compile(op_for, gpu, tokens, head_dim, dtype, settings)
+        self.assertLessEqual(temporaries, GIB if tokens <= 131072 else 4 * GIB)
+        names = ["score", "select", "expand", "attend"]
+        self.assertEqual(kernels_in(log), {(name, architecture) for name in names})
+
+    @parameterized.named_parameters(("hopper", "H100", "sm_90a"), ("ampere", "A100", "sm_80"))
+    @pytest.mark.oldest_jax
+    def test_op_by_default_on(self, gpu, architecture):
+        self.check_op(gpu, architecture, 131072, 128, "bfloat16", {})
+
     @parameterized.named_parameters(
-        ("hopper_default", "H100", "sm_90a", 131072, 128, "bfloat16", {}),
         ("hopper_theta", "H100", "sm_90a", 131072, 128, "bfloat16", {"theta": 10}),
         ("hopper_most_probes", "H100", "sm_90a", 131072, 128, "bfloat16", {"probes": 8}),
         ("ampere_most_probes", "A100", "sm_80", 131072, 128, "float16", {"probes": 8}),
@@ -207,17 +217,13 @@ class CompileTest(parameterized.TestCase):
         ("hopper_widest_step", "H100", "sm_90a", 131072, 128, "float16", {"step": 32}),
         ("hopper_million", "H100", "sm_90a", 1048576, 128, "bfloat16", {}),
         ("hopper_small_heads", "H100", "sm_90a", 131072, 32, "bfloat16", {}),
-        ("ampere_default", "A100", "sm_80", 131072, 128, "bfloat16", {}),
         ("ampere_million", "A100", "sm_80", 1048576, 64, "float16", {}),
         ("ada_theta", "L4", "sm_89", 131072, 128, "bfloat16", {"theta": 10}),
         ("blackwell_default", "B200", "sm_100a", 131072, 128, "bfloat16", {}),
         ("consumer_blackwell_theta", "RTX 5090", "sm_120a", 131072, 128, "float16", {"theta": 10}),
     )
-    def test_op(self, gpu, architecture, tokens, head_dim, dtype, settings):
-        (temporaries, _), log = self.compile(op_for, gpu, tokens, head_dim, dtype, settings)
-        self.assertLessEqual(temporaries, GIB if tokens <= 131072 else 4 * GIB)
-        names = ["score", "select", "expand", "attend"]
-        self.assertEqual(kernels_in(log), {(name, architecture) for name in names})
+    def test_op(self, *case):
+        self.check_op(*case)
 
     def test_a_short_call_makes_few_launches(self):
         (_, launches), _ = self.compile(op_for, "H100", 8192, 128, "bfloat16", {})
@@ -226,19 +232,24 @@ class CompileTest(parameterized.TestCase):
         self.assertLessEqual(len(launches), 22)
 
     def test_every_tiling_on_hopper(self):
-        count, log = self.compile(attention_kernels_for, "H100", "mosaic", (64, 96, 128, 256))
+        count, log = self.compile(
+            attention_kernels_for, "H100", "mosaic", (64, 96, 128, 256), env=KERNELS_ALONE
+        )
         # The producer and consumers trade registers, which needs all 168 a thread at the launch.
         self.assertEqual(log.count("Used 168 registers"), count)
 
     @parameterized.parameters("A100", "L4", "H100", "B200", "RTX 5090")
     def test_every_tiling_with_mma(self, gpu):
         sizes = (16, 32, 64, 96, 128) + (256,) * (gpu != "RTX 5090")
-        count, log = self.compile(attention_kernels_for, gpu, "mosaic_mma", sizes)
+        count, log = self.compile(
+            attention_kernels_for, gpu, "mosaic_mma", sizes, env=KERNELS_ALONE
+        )
         self.assertEqual(log.count("Compiling entry function 'anchor_attend"), count)
 
     @parameterized.parameters(("H100", "mosaic"), ("A100", "mosaic_mma"), ("B200", "mosaic_mma"))
     def test_segments_caps_and_gradients(self, gpu, name):
-        self.compile(featured_kernels_for, gpu, name, (64, 96, 128) + (256,) * (gpu != "B200"))
+        sizes = (64, 96, 128) + (256,) * (gpu != "B200")
+        self.compile(featured_kernels_for, gpu, name, sizes, env=KERNELS_ALONE)
 
     @parameterized.parameters(
         ((attention_kernels_for, "RTX 5090", "mosaic_mma", (256,)), 92),
@@ -247,7 +258,7 @@ class CompileTest(parameterized.TestCase):
     )
     def test_heads_of_256_spill_with_mma_but_no_more_than_this(self, call, ceiling):
         """See docs/performance.md. The sums alone take half of a thread's registers."""
-        _, log = support.finish(support.start(*call, **VERBOSE))
+        _, log = run_apart(VERBOSE, *call)
         self.assertBetween(max(spills(log)), 1, ceiling, re.findall(r"anchor_\w+\s+\d+ by.*", log))
 
     def test_a_training_step_on_hopper(self):
@@ -265,21 +276,19 @@ class CompileTest(parameterized.TestCase):
 
     @parameterized.parameters((1, 131072), (8, 1048576), (32, 4194304, 4))
     def test_llama_8b_fits_h100s(self, *sizes):
-        (peak, has_kernels), _ = support.finish(support.start(llama_8b_for, *sizes))
+        (peak, has_kernels), _ = run_apart(HLO_ALONE, llama_8b_for, *sizes)
         self.assertTrue(has_kernels)
         self.assertBetween(peak, 30e9, 80e9)
 
     def test_a_step_on_the_integers_takes_the_memory_of_a_forward_pass(self):
-        process = support.start(tuning_7b_for, 1, 32768, 4, True, ("forward", "step"))
-        (forward_pass, step), _ = support.finish(process)
+        kinds = ("forward", "step")
+        (forward_pass, step), _ = run_apart(HLO_ALONE, tuning_7b_for, 1, 32768, 4, True, kinds)
         self.assertBetween(forward_pass, 4e9, 7e9)  # The weights are 13.5 GB in bfloat16.
         self.assertLessEqual(step, 1.2 * forward_pass)
 
     def test_a_step_on_adapters_takes_less_than_first_order(self):
-        process = support.start(
-            tuning_7b_for, 8, 256, 4, False, ("step", "recomputed", "first order")
-        )
-        peaks, _ = support.finish(process)
+        kinds = ("step", "recomputed", "first order")
+        peaks, _ = run_apart(HLO_ALONE, tuning_7b_for, 8, 256, 4, False, kinds)
         self.assertEqual(peaks, sorted(set(peaks)))
 
 

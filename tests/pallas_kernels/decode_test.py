@@ -8,6 +8,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 from anchor_jax import AnchorConfig, backends
@@ -27,13 +28,12 @@ from anchor_jax.op.dense import dense_attention
 from anchor_jax.testing.few_rows import LAYER, Problem
 from anchor_jax.testing.verify import relative_error
 from tests import deviceless, executor, support
+from tests.deviceless import HLO_ALONE, KERNELS_ALONE, run_apart
 from tests.executor.compiler import compile_kernel
 
 Array = jax.ShapeDtypeStruct
 MIB, LONG = 2**20, 131072
 gpu = functools.cache(executor.Gpu)
-# Mosaic prints ptxas's report.
-VERBOSE = {"MOSAIC_GPU_DUMP_PTXAS": "1"}
 
 # With 700 keys there are three splits of 256. The first sequence fills them, the second leaves two
 # empty, and the third has ended.
@@ -71,8 +71,13 @@ class ExecutedTest(parameterized.TestCase):
         # For each KV head: a strip of queries in the four splits that have keys, and twelve tiles.
         self.assertEqual(counts["bytes gathered"], 2 * (4 + 2 * (11 + 1)) * 64 * 256)
 
-    @parameterized.parameters(*deviceless.GPUS)
+    @parameterized.parameters("H100", "A100")
+    @pytest.mark.oldest_jax
     def test_several_rows_with_every_feature(self, name):
+        self.run_on(name, FEATURED)
+
+    @parameterized.parameters("L4", "B200", "RTX 5090")
+    def test_several_rows_with_every_feature_on_other_gpus(self, name):
         self.run_on(name, FEATURED)
 
     @parameterized.parameters(
@@ -265,7 +270,7 @@ class CompileTest(parameterized.TestCase):
     )
     def test_the_widest_heads_do_not_spill(self, name, backend, architecture):
         sizes = (128, 256)  # `ExecutedTest` sees to the narrower ones.
-        _, log = support.finish(support.start(kernels_for, name, backend, sizes, **VERBOSE))
+        _, log = run_apart(KERNELS_ALONE, kernels_for, name, backend, sizes)
         compiled = re.findall(r"Compiling entry function 'anchor_decode\w*' for '(\w+)'", log)
         self.assertEqual(compiled, [architecture] * 2 * len(sizes))
         spilt = re.findall(r"anchor_decode\w*\s+\d+ bytes stack frame, (\d+) bytes spill", log)
@@ -279,8 +284,9 @@ class CompileTest(parameterized.TestCase):
         ("a_decoding_step_on_a_mesh", "decode", None, 2, 2),
     )
     def test_llama_8b_reads_its_cache_in_place(self, call, implementation, ways, shares):
-        process = support.start(llama_8b_for, call, implementation, ways, shares)
-        (temporaries, hlo), _ = support.finish(process)
+        (temporaries, hlo), _ = run_apart(
+            HLO_ALONE, llama_8b_for, call, implementation, ways, shares
+        )
         self.assertEqual(kernels_in(hlo), [] if implementation else ["decode"])
         self.assertLess(temporaries, 256 * MIB)
         # The keys, or one layer's, are never made again. The new rows are written in place.
@@ -292,13 +298,13 @@ class CompileTest(parameterized.TestCase):
         self.assertEmpty(waits_for_the_host(hlo))
 
     def test_dense_attention_takes_the_kernels_of_its_target(self):
-        few, many = (support.finish(support.start(dense_for, "bfloat16", n))[0] for n in (128, 300))
+        few, many = (run_apart(HLO_ALONE, dense_for, "bfloat16", n)[0] for n in (128, 300))
         self.assertEqual(kernels_in(few), ["decode"])
         self.assertIn("attend", kernels_in(many))
         self.assertEmpty(waits_for_the_host(few + many))
 
     def test_plain_xla_does_not_wait_for_the_host_either(self):
-        for hlo in support.finish(support.start(fallbacks_for))[0]:
+        for hlo in run_apart(HLO_ALONE, fallbacks_for)[0]:
             self.assertEmpty(kernels_in(hlo))
             self.assertNotIn("all-gather", hlo)
             self.assertEmpty(waits_for_the_host(hlo))

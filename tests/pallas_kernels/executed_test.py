@@ -7,6 +7,7 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 from anchor_jax import AnchorConfig, anchor_attention, backends, select_stripes
@@ -27,6 +28,10 @@ DTYPES = ("bfloat16", "float16")
 
 def driver(name, backend=None, **options):
     return gpu(name).driver(backend or BACKEND.get(name, "mosaic_mma"), **options)
+
+
+def named(*cases):
+    return parameterized.named_parameters(("_".join(map(str, case)), *case) for case in cases)
 
 
 class ExecutedSuite(suite.BackendSuite):
@@ -56,17 +61,32 @@ class RaggedTest(parameterized.TestCase):
         result = verify(*arrays, config, implementation, **where)
         self.assertBetween(result.density[0, 0], 0.2, 0.95)
 
-    @parameterized.named_parameters(
-        (f"{name}_{dtype}_{head_dim}_{limit}", name, dtype, head_dim, limit)
-        for name, dtype, head_dim, limit in (
-            *itertools.product(["H100"], DTYPES, (64, 128), LIMITS),
-            *itertools.product(["L4"], DTYPES[:1], (16, 64), ["theta"]),
-            *itertools.product(["L4"], DTYPES[1:], (16, 64), ["budget"]),
-            *itertools.product(["A100"], DTYPES[:1], (32, 128), ["budget"]),
-            *itertools.product(["A100"], DTYPES[1:], (32, 128), ["theta"]),
-            ("B200", "bfloat16", 128, "budget"),
-            ("RTX 5090", "float16", 64, "theta"),
-        )
+    @named(
+        ("H100", "bfloat16", 128, "budget"),
+        ("H100", "float16", 64, "theta"),
+        ("A100", "bfloat16", 128, "budget"),
+        ("L4", "bfloat16", 16, "theta"),
+    )
+    @pytest.mark.oldest_jax
+    def test_default_tiling_in_each_jax(self, name, dtype, head_dim, limit):
+        self.check(driver(name), dtype, head_dim, LIMITS[limit])
+
+    # With those above, Hopper has every dtype with every head size and limit.
+    @named(
+        ("H100", "bfloat16", 64, "budget"),
+        ("H100", "bfloat16", 64, "theta"),
+        ("H100", "bfloat16", 128, "theta"),
+        ("H100", "float16", 64, "budget"),
+        ("H100", "float16", 128, "budget"),
+        ("H100", "float16", 128, "theta"),
+        ("A100", "bfloat16", 32, "budget"),
+        ("A100", "float16", 32, "theta"),
+        ("A100", "float16", 128, "theta"),
+        ("L4", "bfloat16", 64, "theta"),
+        ("L4", "float16", 16, "budget"),
+        ("L4", "float16", 64, "budget"),
+        ("B200", "bfloat16", 128, "budget"),
+        ("RTX 5090", "float16", 64, "theta"),
     )
     def test_default_tiling(self, name, dtype, head_dim, limit):
         self.check(driver(name), dtype, head_dim, LIMITS[limit])
@@ -207,7 +227,8 @@ class CostTest(absltest.TestCase):
     """What the tuning is for, as far as it can be counted."""
 
     def test_a_budget_on_hopper(self):
-        device = executor.Gpu("H100")
+        device = gpu("H100")
+        device.counts.clear()
         query, key, value = striped_inputs(0, (1, 2048, 1, 128), 1, jnp.bfloat16)
         where = {"q_offset": 1536, "implementation": device.driver("mosaic")}
         anchor_attention(query[:, 1536:], key, value, **where).block_until_ready()
@@ -227,7 +248,8 @@ class CostTest(absltest.TestCase):
         ids = np.arange(1536)[None] // 256
 
         def flops(**features):
-            device = executor.Gpu("H100")
+            device = gpu("H100")
+            device.counts.clear()
             op = functools.partial(
                 anchor_attention, implementation=device.driver("mosaic"), **features
             )

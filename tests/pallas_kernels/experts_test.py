@@ -1,6 +1,5 @@
 """A mixture of experts compiled for an H100 never waits for the host, and copies few weights."""
 
-import functools
 import re
 
 import jax
@@ -12,7 +11,7 @@ from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.decoder.forward import forward
 from anchor_jax.models.decoder.strategy import Strategy
 from anchor_jax.models.weights import checkpoint
-from tests import deviceless, support
+from tests import deviceless
 
 QWEN3_30B = {
     "model_type": "qwen3_moe",
@@ -57,47 +56,44 @@ def compiled_for(sequences, length, bits, count, is_gradient):
         return jax.jit(gradient if is_gradient else hidden).lower(*arguments).compile()
 
 
-def facts():
-    found = {}
-    for name, sizes in PROGRAMS.items():
-        compiled = compiled_for(*sizes)
-        text = compiled.as_text()
-        loops = re.findall(r".* while\(.*", text)
-        found[name] = {
-            "conditionals": text.count(" conditional("),
-            "loops": len(loops),
-            "open_loops": sum("known_trip_count" not in loop for loop in loops),
-            "temporaries": compiled.memory_analysis().temp_size_in_bytes,
-            # Arrays that hold all 128 experts' matrices of one layer, or all their products.
-            "whole_layers": re.findall(r"\w+\[(?:1,)*128,(?:768|2048)(?:,\d+)+\]", text),
-        }
-    return found
-
-
-@functools.cache
-def found():
-    return support.finish(support.start(facts))[0]
+def facts(name):
+    compiled = compiled_for(*PROGRAMS[name])
+    text = compiled.as_text()
+    loops = re.findall(r".* while\(.*", text)
+    return {
+        "conditionals": text.count(" conditional("),
+        "loops": len(loops),
+        "open_loops": sum("known_trip_count" not in loop for loop in loops),
+        "temporaries": compiled.memory_analysis().temp_size_in_bytes,
+        # Arrays that hold all 128 experts' matrices of one layer, or all their products.
+        "whole_layers": re.findall(r"\w+\[(?:1,)*128,(?:768|2048)(?:,\d+)+\]", text),
+    }
 
 
 @deviceless.needs_compiler
 class ExpertsTest(parameterized.TestCase):
-    @parameterized.parameters(*PROGRAMS)
-    def test_nothing_waits_for_the_host(self, name):
-        program = found()[name]
+    def compile(self, name):
+        """The facts of a program, which must not wait for the host."""
+        program, _ = deviceless.run_apart(deviceless.HLO_ALONE, facts, name)
         self.assertGreater(program["loops"], 0)  # That over the layers.
         self.assertEqual((program["conditionals"], program["open_loops"]), (0, 0))
+        return program
 
     @parameterized.parameters(name for name in PROGRAMS if name.startswith("decoding"))
     def test_decoding_reads_the_chosen_experts_where_they_lie(self, name):
-        self.assertEmpty(found()[name]["whole_layers"])
-        self.assertLess(found()[name]["temporaries"], A_MATRIX)
+        program = self.compile(name)
+        self.assertEmpty(program["whole_layers"])
+        self.assertLess(program["temporaries"], A_MATRIX)
 
     def test_a_long_prefill_has_room_beside_the_weights_and_the_cache(self):
-        self.assertLess(found()["prefill"]["temporaries"], 4 * 2**30)
+        self.assertLess(self.compile("prefill")["temporaries"], 4 * 2**30)
+
+    def test_a_quantized_prefill_on_a_mesh_does_not_wait_for_the_host(self):
+        self.compile("prefill_at_8_bits_on_a_mesh")
 
     def test_a_gradient_keeps_no_copy_of_the_weights(self):
         all_experts = 48 * 128 * 3 * A_MATRIX
-        self.assertLess(found()["gradient"]["temporaries"], all_experts / 5)
+        self.assertLess(self.compile("gradient")["temporaries"], all_experts / 5)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import pytest
 from absl.testing import absltest, parameterized
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -75,6 +76,7 @@ class TilingTest(parameterized.TestCase):
         ("ampere_budget", AMPERE, AnchorConfig(budget=0.03, step=2), 64),
         ("ampere_theta", AMPERE, AnchorConfig(theta=7.0), 16),
     )
+    @pytest.mark.slow
     def test_a_ragged_batch(self, driver, config, head_dim):
         check(driver, config, head_dim)
 
@@ -93,6 +95,7 @@ class TilingTest(parameterized.TestCase):
             check(HOPPER, AnchorConfig(step=3), tiling=(256, 128, 4))
 
     @absltest.skipUnless(HOPPER.options.interpret, "on a GPU, a race is undefined")
+    @pytest.mark.slow
     def test_the_race_detector_sees_a_slot_reused_too_soon(self):
         _, log = support.finish(support.start(release_before_reading))
         self.assertIn("RACE DETECTED", log)
