@@ -1,56 +1,68 @@
-"""What every kernel knows of the geometry: where its block of query rows lies."""
+"""What the kernels and their driver agree on: the sizes, and the arrays that pass between them.
+
+This file does not import Mosaic, which is slow to import.
+"""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Ref, lax
 
 BLOCK = 128  # Query rows in a block; also the width of the sink and of the window's overhang.
-STRIP = 64  # Rows that a thread block of the decoding kernel takes, counted over its query heads.
+STRIP = 64  # Rows that a warpgroup multiplies at once: those of one wgmma instruction.
 WORD = 32  # Keys in one word of a bitmask.
-LOG2_E = math.log2(math.e)
+LOG2_E = math.log2(math.e)  # Turns nats into bits. A GPU has an instruction for exp2, not for exp.
 # A finite start for a running maximum, so that `old - new` is never `inf - inf`.
 LOWEST = -1e30
 
-type Ref = Any  # Pallas has no public type that covers both a ref and a view of one.
+type Index = jax.Array | int  # A scalar, which may be known while tracing.
 
 
-class Block(NamedTuple):
-    """The rows that a thread block takes, on absolute positions."""
+class Rows(NamedTuple):
+    """The query rows that a thread block takes. Each field is a position."""
 
-    offset: jax.Array  # Position of the query array's first row.
-    first: jax.Array  # Position of the block's first row.
-    stop: jax.Array  # One past the block's last real row.
+    offset: jax.Array  # Of the query array's first row. No row before it is real.
+    first: jax.Array
+    stop: jax.Array  # One past the last real one.
 
     @classmethod
-    def load(cls, spans: Ref, batch: jax.Array, index: jax.Array, rows: int = BLOCK) -> "Block":
-        """`spans[b]` is (first query, one past the last real query, start of the launch)."""
-        first = spans[batch, 2] + index * rows
-        return cls(spans[batch, 0], first, jnp.minimum(spans[batch, 1], first + rows))
+    def load(cls, spans: Ref, batch: jax.Array, number: jax.Array, count: int) -> "Rows":
+        """The `number`-th run of `count` rows in a launch. See `Operands.spans`."""
+        launch_start = spans[batch, 2]
+        first = launch_start + number * count
+        offset = spans[batch, 0]
+        sequence_stop = spans[batch, 1]
+        return cls(offset, first, jnp.minimum(sequence_stop, first + count))
 
     @property
     def is_live(self) -> jax.Array:
+        """Whether any of them is real."""
         return jnp.maximum(self.first, self.offset) < self.stop
 
-    def real_rows(self, positions: jax.Array) -> jax.Array:
-        """The nearest real row of the query array to each position: padding is never read."""
+    def nearest_real(self, positions: jax.Array) -> jax.Array:
+        """From positions to rows of the query array. Each is real, so padding is never read."""
         return jnp.minimum(jnp.maximum(positions, self.offset), self.stop - 1) - self.offset
 
 
 class Group(NamedTuple):
-    """Where a group lies, on absolute positions. A *table* of them is int32 [B, groups, 6]."""
+    """Where a group lies. Each field is a position. A *table* of them is int32 [B, G, 6].
 
-    offset: jax.Array  # Position of the query array's first row.
-    start: jax.Array
+    It sees the sink `[low - 128, low)`, some of its candidates `[low, high)`, and its window
+    `[high, stop)`.
+    """
+
+    offset: jax.Array  # Of the query array's first row.
+    start: jax.Array  # Of its own first row, which may lie before `offset`.
     stop: jax.Array  # One past its last real row.
-    say_stop: jax.Array  # One past its last row that has a say.
-    low: jax.Array  # Its candidates are `[low, high)`.
+    say_stop: jax.Array  # One past its last row that has a say: a later segment's rows have none.
+    low: jax.Array
     high: jax.Array
 
     @classmethod
     def load(cls, table: Ref, batch: jax.Array, number: jax.Array) -> "Group":
+        """`number` counts the groups of all the launches."""
         return cls(*(table[batch, number, field] for field in range(len(cls._fields))))
 
     @property
@@ -59,40 +71,63 @@ class Group(NamedTuple):
         return self.low - BLOCK
 
 
-class Lists(NamedTuple):
-    """All that each group of each head sees, in order. Entries outside a list hold anything."""
+class Anchored[A](NamedTuple):
+    """What the anchor kernel finds. Each is float32 [B, K, G, N / K, step, ...].
 
-    ids: Ref  # int32 [lists, capacity]
-    dropped: Ref  # int32 [lists]: how many keys before its window are not in it.
-    ranks: Ref  # int32 [lists]: those with the lowest should start first.
-    biases: Ref  # See `Operands`. None under a theta.
+    The last four are the `selection.estimate.Statistics` of the scaled queries. Rows with no say
+    hold anything, and so do blocks with no such row or with no candidates.
+    """
 
-
-class Operands(NamedTuple):
-    """Of one launch of an attention kernel, as arrays or as refs. Lists run over (B, N, groups)."""
-
-    query: Ref  # [B, T, N, D]
-    key: Ref  # [B, S, K, D]
-    value: Ref
-    spans: Ref  # int32 [B, 3]: see `Block.load`.
-    ids: Ref  # int32 [lists, capacity]
-    dropped: Ref  # int32 [lists]: the key at position p of the window is entry `p - dropped`.
-    order: Ref  # int32 [lists]: the order in which to start them.
-    out: Ref  # [B, T, N, D], of which the launch writes its own rows.
-    lows: Ref = None  # int32 [lists, step * 128]: each row's first entry, if not all are 0.
-    # float32, like the ids: the log of each entry's weight, over the soft cap or else the scale.
-    biases: Ref = None
+    anchors: A  # [..., 128], in nats.
+    centre_scores: A  # [..., 128]
+    spread: A  # [..., 128]
+    mean: A  # [..., D]
+    variance: A  # [..., D]
 
 
-class Residuals(NamedTuple):
+class Lists[A](NamedTuple):
+    """All that each group of each head sees, in order: sink, stripes, window.
+
+    A launch's lists run over (B, N, its groups). Each has `room` for every key, which is S rounded
+    up to whole blocks. Entries past a list's end hold anything.
+    """
+
+    ids: A  # int32 [lists, room]: the position of each entry's key.
+    dropped: A  # int32 [lists]: how many keys before its window are not in it.
+    ranks: A  # int32 [lists]: those with the lowest should start first.
+    # float32 [lists, room]: the log of each entry's weight, over the soft cap or else the scale.
+    # None under a theta, where every weight is 1.
+    biases: A | None
+
+
+class Operands[A](NamedTuple):
+    """Of one launch of an attention kernel, forward or backward. See `Lists`."""
+
+    query: A  # [B, T, N, D]
+    key: A  # [B, S, K, D]
+    value: A  # [B, S, K, D]
+    # int32 [B, 3], positions: of the query array's first row, one past its last real row, and of
+    # the launch's first row.
+    spans: A
+    ids: A  # int32 [lists, room]
+    shifts: A  # int32 [lists]: the window's key at position p is entry `p - shift`.
+    order: A  # int32 [lists]: the lists, in the order in which to start them.
+    out: A | None  # [B, T, N, D], of which the launch writes its own rows; or None, to write none.
+    # int32 [lists, step * 128]: the first entry that each row sees. None if all are 0.
+    first_entries: A | None = None
+    biases: A | None = None  # float32 [lists, room]
+
+
+class Residuals[A](NamedTuple):
     """What the backward kernels need as well."""
 
-    d_out: Ref  # [B, T, N, D]
-    lse: Ref  # float32 [lists, step * 128]. Infinite in rows that are not real.
-    delta: Ref  # Likewise, but 0 there.
+    d_out: A  # [B, T, N, D]
+    lse: A  # float32 [lists, step * 128]. Infinite in rows that are not real.
+    delta: A  # float32 [lists, step * 128]: `out . d_out - d_lse`, and 0 in those rows.
 
 
 def pad_to(x: jax.Array, axis: int, size: int) -> jax.Array:
+    """With zeros at the end of `axis`."""
     return jnp.pad(x, [(0, size - x.shape[d] if d == axis else 0) for d in range(x.ndim)])
 
 
@@ -101,5 +136,11 @@ def div(x: jax.Array, by: int) -> jax.Array:
     return lax.div(x, jnp.int32(by))
 
 
+def div_up(x: jax.Array, by: int) -> jax.Array:
+    """`div`, rounded up."""
+    return div(x + (by - 1), by)
+
+
 def rem(x: jax.Array, by: int) -> jax.Array:
+    """`x % by` for `x >= 0`."""
     return lax.rem(x, jnp.int32(by))

@@ -14,9 +14,10 @@ from jax import lax
 
 PLANES = 4
 NATS_PER_LEVEL = 0.5
-_FAINTEST = 2**PLANES - 2
+_FAINTEST = 2**PLANES - 2  # The highest level.
 # Times 2**32, as int32: the golden ratio and the plastic number, whose multiples spread evenly.
-_PER_KEY, _PER_GROUP = 2654435769 - 2**32, 3242174889 - 2**32
+_PER_KEY = 2654435769 - 2**32
+_PER_GROUP = 3242174889 - 2**32
 # With this few, no draw is within rounding of a chance, so every backend decides alike.
 _DRAWS = 2**16
 
@@ -33,7 +34,8 @@ def sampled_codes(margins: jax.Array, keys: jax.Array, seeds: jax.Array) -> jax.
     levels = jnp.minimum(0.5 - below * (1 / NATS_PER_LEVEL), float(_FAINTEST)).astype(jnp.int32)
     chances = jnp.exp(levels.astype(jnp.float32) * -NATS_PER_LEVEL)
     draws = ((keys * _PER_KEY + seeds) >> 16) & (_DRAWS - 1)
-    return jnp.where(draws.astype(jnp.float32) + 0.5 < chances * _DRAWS, levels + 1, 0)
+    is_stripe = draws.astype(jnp.float32) + 0.5 < chances * _DRAWS
+    return jnp.where(is_stripe, levels + 1, 0)
 
 
 def log_weights(codes: jax.Array) -> jax.Array:
@@ -43,16 +45,19 @@ def log_weights(codes: jax.Array) -> jax.Array:
 
 def likelier(ours: jax.Array, theirs: jax.Array) -> jax.Array:
     """Of two planes [..., planes, W] from the same draws, each key's code at the higher chance."""
+    # Bitmasks [..., W]: whether our code is lower, and whether each side has the key as a stripe.
     is_lower = is_ours = is_theirs = jnp.uint32(0)
     for our, their in zip(jnp.unstack(ours, axis=-2), jnp.unstack(theirs, axis=-2), strict=True):
         is_lower = (~our & their) | (~(our ^ their) & is_lower)  # A higher bit overrules.
-        is_ours, is_theirs = is_ours | our, is_theirs | their
+        is_ours = is_ours | our
+        is_theirs = is_theirs | their
     wins = (is_ours & (is_lower | ~is_theirs))[..., None, :]
     return (ours & wins) | (theirs & ~wins)
 
 
 def by_byte(codes: jax.Array) -> jax.Array:
     """Moves bit `i` of each code to byte `i`. Shifted and joined, eight keys' make an *octet*."""
+    # The product has a copy of the code every 7 bits, so bit `8 * i` is bit `i` of copy `i`.
     return (codes * 0x204081) & 0x1010101
 
 

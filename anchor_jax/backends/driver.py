@@ -1,19 +1,29 @@
-"""Drives a set of GPU kernels. Each launch selects, lists and attends for a few groups.
+"""Drives a set of GPU kernels: `Driver.attend` is the whole of a prompt's attention on a GPU.
 
-It writes its rows of the output in place. What is the same for all launches is done before them.
+Once, for the whole call (`selector.py`):
+
+    1. anchor    `anchor_score` finds each row's anchor, and each block's statistics.
+    2. tests     XLA makes of those the tests that a candidate must pass.
+
+Then for each launch, which is a few groups of every sequence and head (`launches.py`):
+
+    3. select    `anchor_select` gives each key a code: dropped, or a stripe of some weight.
+    4. lists     `anchor_expand` turns the codes into each group's list of the keys that it sees.
+    5. attend    `anchor_attend` attends over the lists, and writes its rows of the output in place.
+
+A profile shows the stages by these names. `pallas_kernels/__init__.py` has the kernels' words.
 """
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from anchor_jax.backends.kernels import WithKernels
-from anchor_jax.backends.launches import Launches, groups_that_fit
-from anchor_jax.backends.selector import anchored, selector
+from anchor_jax.backends.launches import Launches, groups_that_fit, joined
+from anchor_jax.backends.selector import Selector, score_anchors, selector
 from anchor_jax.backends.tasks import (
     Attend,
     Attended,
@@ -31,110 +41,131 @@ from anchor_jax.pallas_kernels.blocks import BLOCK, WORD, Lists, Operands, Resid
 from anchor_jax.selection import estimate
 
 
-class _Call(NamedTuple):
-    launches: Launches
-    # From a launch's number to its planes [B, N, its groups, planes, W], right for its candidates.
-    planes_of: Callable[[jax.Array], jax.Array]
+class _Found(NamedTuple):
+    """What a launch leaves beside the output."""
 
-    def scan[T](self, one_launch: Callable[[T, jax.Array], tuple[T, Any]], first: T) -> Any:
-        """`lax.scan` over the launches' numbers."""
-
-        # Slicing each from an array of numbers would take a GPU a launch of its own.
-        def counted(carry: tuple[jax.Array, T], _: None) -> tuple[tuple[jax.Array, T], Any]:
-            number, state = carry
-            state, found = one_launch(state, number)
-            return (number + 1, state), found
-
-        (_, last), found = lax.scan(counted, (jnp.int32(0), first), length=self.launches.launches)
-        return last, found
+    lse: jax.Array  # float32 [B, N, its groups * step * 128]
+    dropped: jax.Array  # int32 [B, N, its groups]: see `Lists`.
 
 
 @dataclasses.dataclass(frozen=True)
 class Driver(WithKernels):
     groups_per_launch: int | None = None  # None: as many as `launches.py` has memory for.
 
-    def select(self, task: Select, plan: Plan) -> jax.Array:
-        call, width = self._call(task, plan), ceil_div(task.key.shape[1], WORD)
-        _, planes = call.scan(lambda _, number: (None, call.planes_of(number)), None)
-        groups = call.launches.groups
-        is_candidate = bits.between(groups.low, groups.high, width)[:, None, :, None]
-        return (_in_order(planes)[..., :width] & is_candidate)[:, :, : plan.groups]
-
     def attend(self, task: Attend, plan: Plan) -> Attended:
         batch_size, length, heads, _ = task.query.shape
-        call = self._call(task, plan)
+        launches = self._launches(task, plan)
+        select = self._selector(task, plan, launches)  # Stages 1 and 2 run here.
 
-        def one_launch(out: jax.Array, number: jax.Array) -> tuple[jax.Array, Any]:
-            lists = self._lists(task, plan, call, number)
-            operands = _operands(task, plan, lists, number, out)
+        def one_launch(out: jax.Array, launch: jax.Array) -> tuple[jax.Array, _Found]:
+            lists = self._lists(task, plan, launches, select, launch)  # Stages 3 and 4.
+            operands = _operands(task, plan, launches, launch, lists, out)
             with jax.named_scope("attend"):
-                out, lse = self.kernels.attend_lists(operands, **self._settings(plan))
-            return out, [x.reshape(batch_size, heads, -1) for x in (lse, lists.dropped)]
+                out, lse = self.kernels.attend_lists(
+                    operands,
+                    step=plan.step,
+                    scale=plan.scoring.scale,
+                    cap=plan.scoring.cap,
+                    options=self.options,
+                )
+            # From lists to (B, N, the launch's groups).
+            lse = lse.reshape(batch_size, heads, -1)
+            return out, _Found(lse, lists.dropped.reshape(batch_size, heads, -1))
 
-        out, found = call.scan(one_launch, lax.empty(task.query.shape, task.query.dtype))
-        lse, dropped = map(_in_order, found)  # [B, N, groups * step * 128] and [B, N, groups]
-        rows = task.mask.start[:, None] % (plan.step * BLOCK) + jnp.arange(length)
-        lse = jnp.take_along_axis(lse, rows[:, None], 2, mode="fill", fill_value=0).swapaxes(1, 2)
-        low, high = call.launches.groups.low[:, None], call.launches.groups.high[:, None]
-        kept = jnp.where(high > low, high - BLOCK - dropped, 0)
-        return Attended(out, lse, kept[:, :, : plan.groups])
+        out = lax.empty(task.query.shape, task.query.dtype)  # [B, T, N, D]. Every row is written.
+        out, found = launches.scan(one_launch, out)
+        lse = _by_row(joined(found.lse), task.mask, plan.step, length)  # [B, T, N]
+        kept = _count_stripes(joined(found.dropped), launches)[:, :, : plan.groups]  # [B, N, G]
+        return Attended(out, lse, kept)
+
+    def select(self, task: Select, plan: Plan) -> jax.Array:
+        launches = self._launches(task, plan)
+        select = self._selector(task, plan, launches)
+        _, planes = launches.scan(lambda _, launch: (None, select(launch)), None)
+
+        # The kernel's planes are longer, and hold anything for a key that is no candidate.
+        words = ceil_div(task.key.shape[1], WORD)
+        candidates = bits.between(launches.groups.low, launches.groups.high, words)  # [B, G, W]
+        planes = joined(planes)[..., :words] & candidates[:, None, :, None]  # [B, N, G, planes, W]
+        return planes[:, :, : plan.groups]
 
     def gradients(self, task: Backward, plan: Plan) -> Gradients:
         if not hasattr(self.kernels, "key_gradients"):
             return super().gradients(task, plan)
-        call = self._call(task, plan)
+        launches = self._launches(task, plan)
+        select = self._selector(task, plan, launches)
 
-        def one_launch(sums: Gradients, number: jax.Array) -> tuple[Gradients, None]:
-            lists = self._lists(task, plan, call, number)
-            operands = _operands(task, plan, lists, number, sums.query)
-            positions = _positions(task.mask, plan, number, call.launches.per_launch)
-            lse = _by_list(task.lse, task.mask, positions, jnp.inf)
-            delta = _by_list(task.delta, task.mask, positions, 0)
-            residuals = Residuals(
-                task.d_out, *(x.reshape(len(lists.ids), -1) for x in (lse, delta))
-            )
-            given, settings = (operands, residuals), self._settings(plan)
+        def one_launch(so_far: Gradients, launch: jax.Array) -> tuple[Gradients, None]:
+            lists = self._lists(task, plan, launches, select, launch)
+            operands = _operands(task, plan, launches, launch, lists, so_far.query)
+            residuals = _residuals(task, plan, launches, launch)
             with jax.named_scope("gradients"):
-                d_keys = self.kernels.key_gradients(*given, sums.key, sums.value, **settings)
-                return Gradients(self.kernels.query_gradients(*given, **settings), *d_keys), None
+                d_key, d_value = self.kernels.key_gradients(
+                    operands,
+                    residuals,
+                    so_far.key,
+                    so_far.value,
+                    step=plan.step,
+                    scale=plan.scoring.scale,
+                    cap=plan.scoring.cap,
+                    options=self.options,
+                )
+                d_query = self.kernels.query_gradients(
+                    operands,
+                    residuals,
+                    step=plan.step,
+                    scale=plan.scoring.scale,
+                    cap=plan.scoring.cap,
+                    options=self.options,
+                )
+            return Gradients(d_query, d_key, d_value), None
 
+        # One launch writes each query's gradient, but many add to a key's and a value's.
         zeros = jnp.zeros(task.key.shape, jnp.float32)
         empty = Gradients(lax.empty(task.query.shape, task.query.dtype), zeros, zeros)
-        return call.scan(one_launch, empty)[0]
+        gradients, _ = launches.scan(one_launch, empty)
+        return gradients
 
     def anchors(self, task: Select, plan: Plan) -> jax.Array:
-        launches = Launches.of(task.mask, plan.step, plan.groups, plan.groups)
-        return anchored(self, task, plan, launches, estimate.moments_of(task.key)).anchors
+        launches = Launches.of(task.mask, plan.step, plan.groups, most_per_launch=plan.groups)
+        return score_anchors(self, task, plan, launches, estimate.moments_of(task.key)).anchors
 
-    def _call(self, task: Task, plan: Plan) -> _Call:
-        (batch_size, _, heads, _), keys = task.query.shape, task.key.shape[1]
-        is_given = isinstance(task, AttendOnStripes | Backward)
-        depth = task.planes.shape[3] if is_given else plan.selection.planes  # type: ignore[union-attr]
-        most = self.groups_per_launch or groups_that_fit(batch_size * heads, keys, depth)
-        launches = Launches.of(task.mask, plan.step, plan.groups, most)
-        per_launch = launches.per_launch
+    def _launches(self, task: Task, plan: Plan) -> Launches:
+        batch_size, _, heads, _ = task.query.shape
+        keys = task.key.shape[1]
+        that_fit = groups_that_fit(batch_size * heads, keys, _count_planes(task, plan))
+        return Launches.of(task.mask, plan.step, plan.groups, self.groups_per_launch or that_fit)
 
-        if task.mask.sliding_window is not None:  # There are no candidates, and so no weights.
-            depth = depth if isinstance(task, Select) else 1
-            shape = (batch_size, heads, per_launch, depth, ceil_div(keys, WORD))
-            return _Call(launches, lambda _: jnp.zeros(shape, jnp.uint32))
+    def _selector(self, task: Task, plan: Plan, launches: Launches) -> Selector:
+        """Where each launch's codes come from. The kernel runs only if they must be found."""
+        groups = launches.groups_per_launch
+        if task.mask.sliding_window is not None:  # There are no candidates, and so no stripes.
+            batch_size, _, heads, _ = task.query.shape
+            words = ceil_div(task.key.shape[1], WORD)
+            # With one plane, the lists have no biases.
+            plane_count = _count_planes(task, plan) if isinstance(task, Select) else 1
+            return lambda _: jnp.zeros((batch_size, heads, groups, plane_count, words), jnp.uint32)
+
         if isinstance(task, AttendOnStripes | Backward):
 
-            def given(number: jax.Array) -> jax.Array:
-                numbers = number * per_launch + jnp.arange(per_launch)
-                return jnp.take(task.planes, numbers, axis=2, mode="clip")
+            def given(launch: jax.Array) -> jax.Array:
+                its_groups = launch * groups + jnp.arange(groups)
+                return jnp.take(task.planes, its_groups, axis=2, mode="clip")
 
-            return _Call(launches, given)
-        return _Call(launches, selector(self, task, plan, launches))
+            return given
 
-    def _lists(self, task: Task, plan: Plan, call: _Call, number: jax.Array) -> Lists:
+        return selector(self, task, plan, launches)
+
+    def _lists(
+        self, task: Task, plan: Plan, launches: Launches, select: Selector, launch: jax.Array
+    ) -> Lists[jax.Array]:
         with jax.named_scope("select"):
-            planes = call.planes_of(number)
+            planes = select(launch)  # uint32 [B, N, its groups, planes, W]
         with jax.named_scope("lists"):
             return self.kernels.expand_lists(
                 planes,
-                call.launches.table,
-                number,
+                launches.table,
+                launch,
                 keys=task.key.shape[1],
                 kv_heads=task.key.shape[2],
                 nats=plan.scoring.cap or plan.scoring.scale,
@@ -142,54 +173,80 @@ class Driver(WithKernels):
                 options=self.options,
             )
 
-    def _settings(self, plan: Plan) -> dict[str, Any]:
-        scoring = plan.scoring
-        return {
-            "step": plan.step,
-            "scale": scoring.scale,
-            "cap": scoring.cap,
-            "options": self.options,
-        }
+
+def _count_planes(task: Task, plan: Plan) -> int:
+    """The bits of a key's code."""
+    if isinstance(task, AttendOnStripes | Backward):
+        return task.planes.shape[3]
+    return plan.selection.planes
 
 
 def _operands(
-    task: Attend | Backward, plan: Plan, lists: Lists, number: jax.Array, out: jax.Array
-) -> Operands:
-    query, key, value, mask = task[:4]
-    batch_size, _, heads, _ = query.shape
-    dropped = lists.dropped.reshape(batch_size, heads, -1)
-    groups = dropped.shape[2]
+    task: Attend | Backward,
+    plan: Plan,
+    launches: Launches,
+    launch: jax.Array,
+    lists: Lists[jax.Array],
+    out: jax.Array,
+) -> Operands[jax.Array]:
+    """Tells the attention kernels how positions become entries of the lists."""
+    batch_size, _, heads, _ = task.query.shape
+    mask = task.mask
 
-    lows = None
+    # Each key that a list drops moves its window one entry forward.
+    shifts = lists.dropped.reshape(batch_size, heads, -1)  # [B, N, its groups]
+    first_entries = None
     if not mask.is_plain:
-        lead_in = dropped % BLOCK
-        dropped -= lead_in
-        firsts = mask.firsts(_positions(mask, plan, number, groups))
-        firsts = firsts.reshape(batch_size, 1, groups, -1)
-        lows = jnp.maximum(firsts - dropped[..., None], lead_in[..., None])
-        lows = lows.reshape(len(lists.ids), -1)
+        lead_ins = shifts % BLOCK  # Entries that move it back again: see `expand_lists`.
+        shifts -= lead_ins
+        first_keys = mask.firsts(launches.positions_of(launch, mask, plan.step))
+        first_keys = first_keys.reshape(batch_size, 1, launches.groups_per_launch, -1)
+        # From positions to entries, [B, N, its groups, step * 128]. A row's first key is in the
+        # window; or else it begins the sink, which comes right after the lead-in.
+        first_entries = jnp.maximum(first_keys - shifts[..., None], lead_ins[..., None])
+        first_entries = first_entries.reshape(len(lists.ids), -1)
 
     order = jnp.argsort(lists.ranks).astype(jnp.int32)
-    first_row = mask.group_starts(plan.step, number[None] * groups)[:, 0]
-    spans = jnp.stack([mask.start, mask.stop, first_row], axis=1)
+    launch_start = launches.start_of(launch, mask, plan.step)[:, 0]
     return Operands(
-        query, key, value, spans, lists.ids, dropped.ravel(), order, out, lows, lists.biases
+        query=task.query,
+        key=task.key,
+        value=task.value,
+        spans=jnp.stack([mask.start, mask.stop, launch_start], axis=1),
+        ids=lists.ids,
+        shifts=shifts.ravel(),
+        order=order,
+        out=out,
+        first_entries=first_entries,
+        biases=lists.biases,
     )
 
 
-def _positions(mask: Mask, plan: Plan, number: jax.Array, groups: int) -> jax.Array:
-    """Of the rows of a launch of so many groups: [B, groups * step * 128]."""
-    start = mask.group_starts(plan.step, number[None] * groups)
-    return start + jnp.arange(groups * plan.step * BLOCK)
+def _residuals(
+    task: Backward, plan: Plan, launches: Launches, launch: jax.Array
+) -> Residuals[jax.Array]:
+    mask = task.mask
+    positions = launches.positions_of(launch, mask, plan.step)  # [B, its groups * step * 128]
+
+    def by_list(x: jax.Array, fill: float) -> jax.Array:
+        """[B, T, N] to [lists, step * 128], with `fill` in the rows that are not real."""
+        sequences = jnp.arange(len(x))[:, None]
+        rows = positions - mask.start[:, None]  # From positions to rows of the query array.
+        x = x.at[sequences, rows].get(mode="clip", wrap_negative_indices=False)
+        x = jnp.where(mask.is_real(positions)[..., None], x, fill)  # [B, positions, N]
+        return x.swapaxes(1, 2).reshape(-1, plan.step * BLOCK)
+
+    return Residuals(task.d_out, lse=by_list(task.lse, jnp.inf), delta=by_list(task.delta, 0))
 
 
-def _by_list(x: jax.Array, mask: Mask, positions: jax.Array, fill: float) -> jax.Array:
-    """[B, T, N] to [B, N, positions], with `fill` in the rows that are not real."""
-    at = (jnp.arange(len(x))[:, None], positions - mask.start[:, None])
-    rows = x.at[at].get(mode="clip", wrap_negative_indices=False)
-    return jnp.where(mask.is_real(positions)[..., None], rows, fill).swapaxes(1, 2)
+def _by_row(x: jax.Array, mask: Mask, step: int, length: int) -> jax.Array:
+    """[B, N, the rows of whole groups] to [B, T, N]. The query array may start inside a group."""
+    places = mask.start[:, None] % (step * BLOCK) + jnp.arange(length)  # [B, T]
+    return jnp.take_along_axis(x, places[:, None], 2, mode="fill", fill_value=0).swapaxes(1, 2)
 
 
-def _in_order(per_launch: jax.Array) -> jax.Array:
-    """[launches, B, N, n, ...] to [B, N, launches * n, ...]."""
-    return lax.collapse(jnp.moveaxis(per_launch, 0, 2), 2, 4)
+def _count_stripes(dropped: jax.Array, launches: Launches) -> jax.Array:
+    """From `Lists.dropped`, [B, N, groups]: of the keys before a window, 128 are the sink."""
+    low = launches.groups.low[:, None]
+    high = launches.groups.high[:, None]
+    return jnp.where(high > low, high - BLOCK - dropped, 0)

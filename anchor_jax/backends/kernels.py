@@ -1,8 +1,8 @@
-"""A backend that has a set of GPU kernels, ready for one target."""
+"""A backend that has a set of GPU kernels, ready for one target; and its decoding."""
 
 import dataclasses
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +14,14 @@ from anchor_jax.core.online_softmax import Softmax
 from anchor_jax.core.scoring import Scoring
 from anchor_jax.pallas_kernels.blocks import STRIP
 
+if TYPE_CHECKING:  # Mosaic is slow to import.
+    from anchor_jax.pallas_kernels.mosaic.options import Options
+
 
 @dataclasses.dataclass(frozen=True)
 class WithKernels(Backend):
-    """`kernels` is a package of `pallas_kernels`, and `options` one of its `Options`."""
-
-    kernels: ModuleType
-    options: Any
+    kernels: ModuleType  # `pallas_kernels.hopper` or `pallas_kernels.ampere`.
+    options: "Options"  # Of that package.
     has_kernels = True
 
     @property
@@ -28,32 +29,48 @@ class WithKernels(Backend):
         return self.options.interpret
 
     def attend_few(self, task: FewRows, scoring: Scoring) -> Softmax:
-        reach, window = task.keys.shape[2], task.mask.sliding_window
         sums = self.kernels.attend_in_splits(
-            *(task.query, task.keys, task.values),
+            task.query,  # [B, T, N, D]
+            task.keys,  # [L, B, S, K, D]
+            task.values,
             jnp.full(1, task.layer, jnp.int32),
             _bounds(task),
-            reach=reach if window is None else min(reach, window + task.query.shape[1]),
+            reach=_reach(task),
             scale=scoring.scale,
             cap=scoring.cap,
             options=self.options,
         )
-        return Softmax(*sums)
+        return Softmax(sums.top, sums.total, sums.weighted)
+
+
+def _reach(task: FewRows) -> int:
+    """The most keys that the rows can span, as far as it is known while tracing."""
+    capacity = task.keys.shape[2]
+    sliding_window = task.mask.sliding_window
+    if sliding_window is None:
+        return capacity
+    return min(capacity, sliding_window + task.query.shape[1])
 
 
 def _bounds(task: FewRows) -> jax.Array:
-    """Those of `attend_in_splits`.
+    """int32 [B, 2, strips * 64]: each query's first key, and one past its last.
 
-    A row that is not real sees what the last real one does, or nothing if its strip has none.
+    A query is one row of one of a KV head's query heads: see `pallas_kernels/mosaic/decode.py`.
+    One that is not real sees what the last real one does, or nothing if its strip has none.
     """
-    (_, length, heads, _), (_, _, capacity, kv_heads, _) = task.query.shape, task.keys.shape
-    mask, shared = task.mask, heads // kv_heads
-    entries = jnp.arange(ceil_div(length * shared, STRIP) * STRIP)
+    _, length, heads, _ = task.query.shape
+    _, _, capacity, kv_heads, _ = task.keys.shape
+    heads_per_kv = heads // kv_heads
+    mask = task.mask
 
-    def positions_of(entries: jax.Array) -> jax.Array:
-        return mask.start[:, None] + jnp.minimum(entries // shared, length - 1)[None]
+    def positions_of(queries: jax.Array) -> jax.Array:
+        return mask.start[:, None] + jnp.minimum(queries // heads_per_kv, length - 1)[None]
 
-    positions, stop = positions_of(entries), mask.stop[:, None]
+    queries = jnp.arange(ceil_div(length * heads_per_kv, STRIP) * STRIP)
+    positions = positions_of(queries)  # [B, strips * 64]
+    stop = mask.stop[:, None]
     bounds = jnp.stack([mask.firsts(positions), jnp.minimum(positions + 1, stop)], 1)
-    is_live = positions_of(entries - entries % STRIP) < stop
-    return jnp.where(is_live[:, None], bounds - task.offset, 0).clip(0, capacity).astype(jnp.int32)
+    is_strip_live = positions_of(queries - queries % STRIP) < stop
+    # From positions to places in these keys, which may be one device's part of the cache.
+    places = jnp.where(is_strip_live[:, None], bounds - task.offset, 0)
+    return places.clip(0, capacity).astype(jnp.int32)

@@ -3,7 +3,6 @@
 import dataclasses
 import importlib
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +19,12 @@ from anchor_jax.core.scoring import Scoring
 
 @dataclasses.dataclass(frozen=True)
 class Pallas(Backend):
-    """The kernels are imported on first use: Mosaic is slow to import."""
+    """A package by name. `configured` imports it, and returns the `Driver` that does the work.
 
-    package: str
+    So nothing imports Mosaic, which is slow, until a call needs the kernels.
+    """
+
+    package: str  # "hopper" or "ampere".
     head_sizes: tuple[int, ...]
     uses_wgmma: bool = False
     has_gradient_kernels: bool = False
@@ -48,7 +50,7 @@ class Pallas(Backend):
     def candidates(self, shape: Shape, target: Target) -> Sequence[tuple[int, ...]]:
         return self.configured(target).options.tilings(shape.head_dim, shape.step, shape.keys)
 
-    def configured(self, target: Target | None = None, **options: Any) -> Driver:
+    def configured(self, target: Target | None = None, **options: object) -> Driver:
         kernels = importlib.import_module(f"anchor_jax.pallas_kernels.{self.package}")
         major = (target and target.major) or Target.of("cuda").major
         return Driver(kernels, kernels.Options(major=major, **options))

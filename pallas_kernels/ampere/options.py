@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import Ref
 
 from anchor_jax.pallas_kernels.ampere import mma
-from anchor_jax.pallas_kernels.blocks import Ref
 from anchor_jax.pallas_kernels.mosaic import options
-from anchor_jax.pallas_kernels.mosaic.layouts import filled
-from anchor_jax.pallas_kernels.mosaic.options import Tiling
+from anchor_jax.pallas_kernels.mosaic.layouts import zeros
+from anchor_jax.pallas_kernels.mosaic.options import Factors, Tiling
 
 # By whether the head size is over 64, and whether the GPU is Ampere or Ada: the widest spill on
 # later ones. The first of each takes under half of `shared_bytes`, so two blocks share an SM.
@@ -24,7 +24,7 @@ _TILINGS = {
 class Options(options.Options):
     shared_bytes = 99 * 1024  # Ada's, and consumer Ampere's and Blackwell's.
     widest = 64
-    needs_fence = False
+    needs_fence = False  # `ldmatrix` is an ordinary read.
 
     def offers(self, head_dim: int) -> Sequence[Tiling]:
         if head_dim == 256:  # On Blackwell, even these can spill a few registers.
@@ -34,14 +34,16 @@ class Options(options.Options):
         return _TILINGS[head_dim > 64, has_room]
 
     def lean(self, head_dim: int) -> Tiling | None:
-        return Tiling(64, 64, 2 if head_dim <= 64 else 1) if head_dim < 256 else self.offers(256)[1]
+        if head_dim == 256:
+            return self.offers(head_dim)[1]
+        return Tiling(rows=64, key_tile=64, stages=2 if head_dim <= 64 else 1)
 
     def decoding_tile(self, head_dim: int) -> int:
         return 64 if head_dim < 256 else 16  # At 256, the sums take half of the registers.
 
-    def scores(self, *pairs: tuple[jax.Array | Ref, Ref]) -> jax.Array:
+    def products(self, *pairs: Factors) -> jax.Array:
         rows, columns = (x.shape[0] for x in pairs[0])
-        total = filled((rows, columns), 0, jnp.float32)
+        total = zeros((rows, columns))
         for a, b in pairs:
             total = self.multiply_add(total, a, b, transposed=True)
         return total

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import Ref
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from anchor_jax.pallas_kernels.blocks import Ref
 from anchor_jax.pallas_kernels.mosaic import options
-from anchor_jax.pallas_kernels.mosaic.options import Tiling
+from anchor_jax.pallas_kernels.mosaic.options import Factors, Tiling
 
-# At head size 128, the outputs of 256 rows leave registers for only 64 keys' scores.
+# By head size. At 128, the outputs of 256 rows leave registers for only 64 keys' scores.
 _TILINGS = {
     64: (Tiling(256, 128, 4), Tiling(128, 128, 4), Tiling(256, 64, 8)),
     96: (Tiling(256, 64, 6), Tiling(128, 128, 4)),
@@ -36,14 +36,20 @@ class Options(options.Options):
     def lean(self, head_dim: int) -> Tiling | None:
         return _TILINGS[64][1] if head_dim == 64 else None
 
-    def scores(self, *pairs: tuple[jax.Array | Ref, Ref]) -> jax.Array:
+    def products(self, *pairs: Factors) -> jax.Array:
         def multiply(acc: Ref) -> jax.Array:
             for a, b in pairs:
-                plgpu.wgmma(acc, a, b.transpose((1, 0)))
-            return acc[...]
+                start_matmul(acc, a, b, transposed=True)
+            return acc[...]  # Reading an accumulator waits for its matmuls.
 
         rows, columns = (x.shape[0] for x in pairs[0])
         return pl.run_scoped(multiply, plgpu.ACC((rows, columns), jnp.float32))
 
     def multiply_add(self, total: jax.Array, a: jax.Array, b: Ref) -> jax.Array:
-        return pl.run_state(lambda acc: plgpu.wgmma(acc, a, b))(plgpu.ACC.init(total))
+        return pl.run_state(lambda acc: start_matmul(acc, a, b))(plgpu.ACC.init(total))
+
+
+def start_matmul(acc: Ref, a: jax.Array | Ref, b: Ref, *, transposed: bool = False) -> None:
+    """Starts `acc += a @ b`, or `a @ b.T`. The warpgroup goes on while the tensor cores work."""
+    right = b.transpose((1, 0)) if transposed else b  # type: ignore[attr-defined]
+    plgpu.wgmma(acc, a, right)  # type: ignore[arg-type]

@@ -1,33 +1,60 @@
 """The backward kernel for the queries: 64 rows stay put while their list streams past them.
 
+In: one launch's `Operands` and `Residuals`.
+Out: `d_query` [B, T, N, D], with the launch's rows written in place.
+Grid: a thread block for every 64 rows of every list, as in `mosaic/lists.py`.
+
+A row that gave the value `v` the weight `p` has `d_score = p * (d_out . v - delta)`, and its
+gradient is the sum of `scale * d_score * k` over its list.
+
 One warpgroup gathers the next tile while it multiplies this one. Up to head size 128 two thread
-blocks share an SM, so one's elementwise work runs under the other's matmuls.
+blocks fit in an SM, so one's elementwise work runs under the other's matmuls.
 """
+
+import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import Ref
 from jax.experimental import pallas as pl
 
-from anchor_jax.pallas_kernels.blocks import BLOCK, LOG2_E, Operands, Ref, Residuals, rem
+from anchor_jax.pallas_kernels.blocks import BLOCK, LOG2_E, STRIP, Operands, Residuals, rem
 from anchor_jax.pallas_kernels.hopper.options import Options
 from anchor_jax.pallas_kernels.mosaic.layouts import (
     PER_COLUMN,
     PER_ROW,
     along_columns,
     along_rows,
-    filled,
     swizzled,
+    zeros,
 )
 from anchor_jax.pallas_kernels.mosaic.lists import Work
 from anchor_jax.pallas_kernels.mosaic.options import Tiling
-from anchor_jax.pallas_kernels.mosaic.softmax import Scale, weighed
+from anchor_jax.pallas_kernels.mosaic.softmax import Scaling, weighed
 
-_TILING = Tiling(rows=64, key_tile=64, stages=2)
+_TILING = Tiling(rows=STRIP, key_tile=64, stages=2)
+_QUERIES, _D_OUTS = 0, 1  # In `_Scratch.resident`.
+
+
+class _Scratch[A](NamedTuple):
+    """In shared memory. Tile t takes slot `t % 2`."""
+
+    resident: A  # [2, 64, D]: the rows' queries, and their `d_out`.
+    keys: A  # [2, key_tile, D]
+    values: A  # [2, key_tile, D]
+
+
+class _State(NamedTuple):
+    """In registers, from one tile to the next."""
+
+    ids: jax.Array  # int32 [key_tile], of the tile to gather next.
+    d_queries: jax.Array  # float32 [64, D], without the scale.
 
 
 def query_gradients(
-    operands: Operands,
-    residuals: Residuals,
+    operands: Operands[jax.Array],
+    residuals: Residuals[jax.Array],
     *,
     step: int,
     scale: float,
@@ -35,70 +62,89 @@ def query_gradients(
     options: Options,
 ) -> jax.Array:
     """`operands.out`, with the gradients of the launch's rows written into it."""
-    head_dim, dtype = operands.query.shape[3], operands.query.dtype
-    (rows, key_tile, stages), scaling, moves = _TILING, Scale(scale, cap), options.moves
-
-    def body(refs: Operands, saved: Residuals, resident: Ref, *rings: Ref) -> None:
-        work, slot = Work(refs, saved.lse, _TILING, moves), resident.at[0]
-
-        def fetch(ids: jax.Array, tile: jax.Array) -> None:
-            for source, ring in zip((refs.key, refs.value), rings, strict=True):
-                work.gather(source, ids, tile, ring.at[rem(tile, stages)])
-
-        @pl.when(~work.block.is_live)
-        def _() -> None:
-            work.store_rows(0, slot, filled(slot.shape, 0, jnp.float32))
-
-        @pl.when(work.block.is_live)
-        def _() -> None:
-            zero = jnp.int32(0)
-            work.gather_queries(0, slot)
-            work.gather_queries(0, resident.at[1], saved.d_out)
-            fetch(work.load_ids(zero), zero)
-            lse = work.per_row(saved.lse, 0, rows, PER_ROW) * LOG2_E
-            delta = work.per_row(saved.delta, 0, rows, PER_ROW)
-
-            def one_tile(
-                tile: jax.Array, state: tuple[jax.Array, ...], masked: bool
-            ) -> tuple[jax.Array, ...]:
-                (ids, total), (keys, values) = state, (x.at[rem(tile, stages)] for x in rings)
-                # The wait ends in a warpgroup barrier, so every warp has also left the other slot.
-                moves.wait_gathers(fence=True)
-                pl.when(tile + 1 < work.tiles)(lambda: fetch(ids, tile + 1))
-                following = work.load_ids(tile + 2)
-                biases = None if refs.biases is None else work.load_biases(tile, PER_COLUMN)
-
-                # A wgmma's descriptors are cheap to make, and would take registers if kept.
-                queries, d_outs = (resident.at[moves.afresh(jnp.int32(i))] for i in range(2))
-                squashed = scaling.squashed(options.scores((queries, keys)))
-                scores = squashed if biases is None else squashed + along_columns(biases)
-                scores = work.masked(scores, 0, tile) if masked else scores
-                weights = jnp.exp2(scores * scaling.factor - along_rows(lse, key_tile))
-                is_mixed = masked and refs.lows is not None
-                weights = scaling.slopes(weights, squashed, is_mixed)
-                d_weights = options.scores((d_outs, values)) - along_rows(delta, key_tile)
-                slopes = weighed(weights, d_weights, is_mixed)
-                return following, options.multiply_add(total, slopes.astype(dtype), keys)
-
-            state: tuple[jax.Array, ...] = (
-                work.load_ids(zero + 1),
-                filled(slot.shape, 0, jnp.float32),
-            )
-            _, total = work.over_tiles(0, (0, rows - 1), one_tile, state)
-            moves.sync_warpgroup()  # Every warp has read the queries, whose slot the result takes.
-            work.store_rows(0, slot, total * scale)
-
-    out_ref = jax.new_ref(operands.out)
-    resident, ring = (
-        swizzled((2, rows, head_dim), dtype),
-        swizzled((stages, key_tile, head_dim), dtype),
-    )
-    options.kernel_of_trees(
-        body,
+    query = operands.query
+    slots = swizzled((_TILING.stages, _TILING.key_tile, query.shape[3]), query.dtype)
+    resident = swizzled((2, _TILING.rows, query.shape[3]), query.dtype)
+    out = jax.new_ref(operands.out)
+    options.run(
+        functools.partial(_body, Scaling(scale, cap), options),
         "anchor_dquery",
-        out_type=(),
-        scratch_types=(resident, ring, ring),
-        grid=(len(operands.ids) * step * BLOCK // rows,),
-        grid_names=("program",),
-    )(operands._replace(out=out_ref), residuals)
-    return jax.freeze(out_ref)
+        inputs=(operands._replace(out=out), residuals),  # type: ignore[arg-type]
+        scratch=_Scratch(resident, keys=slots, values=slots),
+        grid={"program": len(operands.ids) * step * BLOCK // _TILING.rows},
+    )
+    return jax.freeze(out)
+
+
+def _body(
+    scaling: Scaling,
+    options: Options,
+    inputs: tuple[Operands[Ref], Residuals[Ref]],
+    _no_outputs: None,
+    scratch: _Scratch[Ref],
+) -> None:
+    operands, residuals = inputs
+    work = Work(operands, residuals.lse, _TILING, options)
+    out_slot = scratch.resident.at[_QUERIES]
+
+    @pl.when(~work.rows.is_live)
+    def _() -> None:
+        work.store_rows(0, out_slot, zeros(out_slot.shape))
+
+    @pl.when(work.rows.is_live)
+    def _() -> None:
+        d_queries = _over_the_list(work, residuals, scratch, scaling, options)
+        work.moves.sync_warpgroup()  # Every warp has read the queries, whose slot the result takes.
+        work.store_rows(0, out_slot, d_queries * scaling.scale)
+
+
+def _over_the_list(
+    work: Work,
+    residuals: Residuals[Ref],
+    scratch: _Scratch[Ref],
+    scaling: Scaling,
+    options: Options,
+) -> jax.Array:
+    """float32 [64, D]: the sum of `d_score * k`."""
+    rows, key_tile, stages = _TILING
+    moves = work.moves
+
+    def gather(ids: jax.Array, tile: jax.Array) -> None:
+        work.gather(work.refs.key, ids, tile, scratch.keys.at[rem(tile, stages)])
+        work.gather(work.refs.value, ids, tile, scratch.values.at[rem(tile, stages)])
+
+    zero = jnp.int32(0)
+    work.gather_own_rows(work.refs.query, 0, scratch.resident.at[_QUERIES])
+    work.gather_own_rows(residuals.d_out, 0, scratch.resident.at[_D_OUTS])
+    gather(work.load_ids(zero), zero)
+    lse = work.per_row(residuals.lse, 0, rows, PER_ROW) * LOG2_E  # [64], in bits.
+    delta = work.per_row(residuals.delta, 0, rows, PER_ROW)  # [64]
+
+    def one_tile(tile: jax.Array, state: _State, masked: bool) -> _State:
+        keys = scratch.keys.at[rem(tile, stages)]
+        values = scratch.values.at[rem(tile, stages)]
+        # The wait ends in a warpgroup barrier, so every warp has also left the other slot.
+        moves.wait_gathers(fence=True)
+        pl.when(tile + 1 < work.tiles)(lambda: gather(state.ids, tile + 1))
+        next_ids = work.load_ids(tile + 2)
+        biases = work.load_biases(tile, PER_COLUMN) if work.has_biases else None
+
+        # A wgmma's descriptors are cheap to make, and would take registers if they were kept.
+        queries = scratch.resident.at[moves.afresh(jnp.int32(_QUERIES))]
+        d_outs = scratch.resident.at[moves.afresh(jnp.int32(_D_OUTS))]
+
+        # The forward pass's weights again, [64, key_tile].
+        squashed = scaling.squashed(options.products((queries, keys)))
+        scores = squashed if biases is None else squashed + along_columns(biases)
+        if masked:
+            scores = work.masked(scores, 0, tile)
+        weights = jnp.exp2(scores * scaling.factor - along_rows(lse, key_tile))
+
+        is_mixed = masked and work.has_first_entries
+        weights = scaling.through_cap(weights, squashed, is_mixed)
+        d_weights = options.products((d_outs, values)) - along_rows(delta, key_tile)
+        d_scores = weighed(weights, d_weights, is_mixed).astype(keys.dtype)
+        return _State(next_ids, options.multiply_add(state.d_queries, d_scores, keys))
+
+    state = _State(work.load_ids(zero + 1), zeros(scratch.resident.shape[1:]))
+    return work.over_tiles(one_tile, state, last_row=rows - 1).d_queries

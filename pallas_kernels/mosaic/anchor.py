@@ -1,8 +1,12 @@
-"""The anchor kernel: each row's score over its exact region, and the statistics of its block.
+"""The anchor kernel: each row's score over its sink and window, and the statistics of its block.
 
-One warpgroup takes one block, and loads the next key tile while it scores this one. There are few
-tiles, so latency is hidden by having two blocks on each SM rather than by a producer. The queries
-are then still in shared memory, so their statistics cost no second read of the array.
+In: `query` [B, T, N, D], `key` [B, S, K, D], the table of groups, and the moments of the keys.
+Out: `Anchored`, float32 [B, K, G, N / K, step, 128 or D].
+Grid: (B, G * step, N). A thread block takes one block of 128 rows of one head.
+
+One warpgroup loads the next key tile while it scores this one. There are few tiles, so latency is
+hidden by having two thread blocks on each SM rather than by a producer. The queries are then still
+in shared memory, so their statistics cost no second read of the array.
 """
 
 import dataclasses
@@ -11,50 +15,50 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Ref, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from anchor_jax.pallas_kernels.blocks import BLOCK, LOG2_E, Block, Group, Ref, div, rem
-from anchor_jax.pallas_kernels.mosaic import softmax, sums
-from anchor_jax.pallas_kernels.mosaic.compat import store_uncoalesced
+from anchor_jax.pallas_kernels.blocks import BLOCK, LOG2_E, Anchored, Group, Rows, div, rem
+from anchor_jax.pallas_kernels.mosaic import masks, softmax, sums
+from anchor_jax.pallas_kernels.mosaic.compat import load_uncoalesced, store_uncoalesced
 from anchor_jax.pallas_kernels.mosaic.layouts import (
     MATRIX,
     PER_COLUMN,
     ROW_IDS,
+    WARPS,
     along_columns,
     iota,
     line_of,
+    matrix_iota,
     swizzled,
 )
 from anchor_jax.pallas_kernels.mosaic.options import Options
 
-
-class Anchored(NamedTuple):
-    """Of the scaled queries. Each is float32 [B, K, groups, N / K, step, ...].
-
-    Rows with no say hold anything, and so do blocks with no such row or with no candidates.
-    """
-
-    anchors: Ref  # [..., 128], in nats.
-    centre_scores: Ref  # [..., 128]: see `selection.estimate.Statistics`, as for the rest.
-    spread: Ref  # [..., 128]
-    mean: Ref  # [..., D]
-    variance: Ref  # [..., D]
+type _TopAndTotal = tuple[jax.Array, jax.Array]  # [128] each: see `softmax.Running`.
 
 
-class _Given(NamedTuple):
-    query: Ref
-    key: Ref
-    groups: Ref
-    key_centres: Ref
-    key_variances: Ref
+class _Inputs[A](NamedTuple):
+    query: A  # [B, T, N, D]
+    key: A  # [B, S, K, D]
+    table: A  # int32 [B, G, 6]: see `Group`.
+    # float32 [B, S // 128 + 1, K, D]: of the candidates that end with each block of keys.
+    key_centres: A
+    key_variances: A
+
+
+class _Scratch[A](NamedTuple):
+    """In shared memory."""
+
+    queries: A  # [128, D]
+    keys: A  # [2, key_tile, D]. Tile t takes slot `t % 2`.
+    warp_sums: A  # float32 [4, line], for `sums.of_columns`.
 
 
 def score_anchors(
     query: jax.Array,
     key: jax.Array,
-    groups: jax.Array,
+    table: jax.Array,
     key_centres: jax.Array,
     key_variances: jax.Array,
     *,
@@ -63,132 +67,149 @@ def score_anchors(
     cap: float | None,
     log_sum_exp: bool,
     options: Options,
-) -> Anchored:
-    """For every group of the `Group` table.
+) -> Anchored[jax.Array]:
+    """For every group of the table. See `_Inputs` for the arrays.
 
-    `key_centres` and `key_variances`, float32 [B, blocks, K, D], are those of the candidates that
-    end with each block of keys.
+    An anchor is the `log_sum_exp` of a row's scores, or else the largest.
     """
-    (batch_size, _, heads, head_dim), kv_heads = query.shape, key.shape[2]
-    count, shared = groups.shape[1], heads // kv_heads
+    batch_size, _, heads, head_dim = query.shape
+    kv_heads = key.shape[2]
+    heads_per_kv = heads // kv_heads
+    groups = table.shape[1]
     key_tile = BLOCK if head_dim <= 128 else 32  # Two of them and the queries must fit in 99 KiB.
 
-    def body(given: _Given, *refs: Ref) -> None:
-        batch, index, head = (lax.axis_index(name) for name in ("batch", "block", "head"))
-        group = Group.load(given.groups, batch, div(index, step))
-        first = group.start + rem(index, step) * BLOCK
-        block = Block(group.offset, first, jnp.minimum(group.say_stop, first + BLOCK))
-        kv_head = div(head, shared)
-        place = (batch, kv_head, div(index, step), rem(head, shared), rem(index, step))
-        *out_refs, queries, ring, scratch = refs
-        outs = Anchored(*(ref.at[place] for ref in out_refs))
-        work = _Work(given, batch, kv_head, group, block, queries, ring, scratch, options)
+    def body(inputs: _Inputs[Ref], outputs: Anchored[Ref], scratch: _Scratch[Ref]) -> None:
+        batch = lax.axis_index("batch")
+        block = lax.axis_index("block")  # Counted over all the groups.
+        head = lax.axis_index("head")
 
-        @pl.when(block.is_live & (group.high > group.low))
+        # From the block to positions.
+        group = Group.load(inputs.table, batch, div(block, step))
+        first = group.start + rem(block, step) * BLOCK
+        rows = Rows(group.offset, first, jnp.minimum(group.say_stop, first + BLOCK))
+
+        kv_head = div(head, heads_per_kv)
+        place = (batch, kv_head, div(block, step), rem(head, heads_per_kv), rem(block, step))
+        outs = Anchored(*(ref.at[place] for ref in outputs))  # [128] or [D]
+        work = _Block(batch, kv_head, group, rows, inputs, scratch, options)
+
+        @pl.when(rows.is_live & (group.high > group.low))  # With no candidates, none are needed.
         def _() -> None:
-            ids = block.real_rows(block.first + iota(BLOCK, ROW_IDS))
-            options.moves.gather_rows(given.query, batch, head, ids, work.queries)
-            store_uncoalesced(outs.anchors, work.anchors(softmax.Scale(scale, cap), log_sum_exp))
+            ids = rows.nearest_real(rows.first + iota(BLOCK, ROW_IDS))
+            options.moves.gather_rows(inputs.query, batch, head, ids, scratch.queries)
+            store_uncoalesced(outs.anchors, work.anchors(softmax.Scaling(scale, cap), log_sum_exp))
             work.store_statistics(scale, outs)
 
-    lists = (batch_size, kv_heads, count, shared, step)
-    widths = (BLOCK, BLOCK, BLOCK, head_dim, head_dim)
-    found = options.kernel_of_trees(
+    blocks = (batch_size, kv_heads, groups, heads_per_kv, step)
+    per_row = jax.ShapeDtypeStruct((*blocks, BLOCK), jnp.float32)
+    per_dimension = jax.ShapeDtypeStruct((*blocks, head_dim), jnp.float32)
+    return options.run(
         body,
         "anchor_score",
-        out_type=tuple(jax.ShapeDtypeStruct((*lists, width), jnp.float32) for width in widths),
-        scratch_types=(
-            swizzled((BLOCK, head_dim), query.dtype),
-            swizzled((2, key_tile, head_dim), query.dtype),
-            plgpu.SMEM((sums.WARPS, line_of(head_dim)), jnp.float32),
+        inputs=_Inputs(query, key, table, key_centres, key_variances),
+        outputs=Anchored(per_row, per_row, per_row, mean=per_dimension, variance=per_dimension),
+        scratch=_Scratch(
+            queries=swizzled((BLOCK, head_dim), query.dtype),
+            keys=swizzled((2, key_tile, head_dim), query.dtype),
+            warp_sums=plgpu.SMEM((WARPS, line_of(head_dim)), jnp.float32),
         ),
-        grid=(batch_size, count * step, heads),
-        grid_names=("batch", "block", "head"),
-    )(_Given(query, key, groups, key_centres, key_variances))
-    return Anchored(*found)
+        grid={"batch": batch_size, "block": groups * step, "head": heads},
+    )
 
 
 @dataclasses.dataclass(frozen=True)
-class _Work:
-    """One thread block's. Its `block` ends with the last row that has a say."""
+class _Block:
+    """One thread block's work. Its `rows` end with the last that has a say."""
 
-    given: _Given
     batch: jax.Array
     kv_head: jax.Array
     group: Group
-    block: Block
-    queries: Ref
-    ring: Ref
-    scratch: Ref
+    rows: Rows
+    inputs: _Inputs[Ref]
+    scratch: _Scratch[Ref]
     options: Options
 
-    def anchors(self, scaling: softmax.Scale, log_sum_exp: bool) -> jax.Array:
-        """[128]. It also waits for the queries."""
-        options, moves, block = self.options, self.options.moves, self.block
-        key_tile = self.ring.shape[1]
-        per_block, width = BLOCK // key_tile, min(key_tile, options.widest)
-        # Tiles are counted over the sink and then the window, without the candidates between them.
-        skipped = self.group.start - 2 * BLOCK
-        diagonal = div(block.first - skipped, key_tile)  # The first tile of the block's own keys.
-        last = diagonal + (per_block - 1)
+    def anchors(self, scaling: softmax.Scaling, log_sum_exp: bool) -> jax.Array:
+        """[128], in nats. It also waits for the queries."""
+        options, moves = self.options, self.options.moves
+        key_tile = self.scratch.keys.shape[1]
+        tiles_per_block = BLOCK // key_tile
+        width = min(key_tile, options.widest)  # Of one matmul.
 
-        def fetch(tile: jax.Array) -> None:
-            first = tile * key_tile + jnp.where(tile < per_block, self.group.sink, skipped)
-            ids = jnp.minimum(first + iota(key_tile, ROW_IDS), block.stop - 1)
-            slot = self.ring.at[rem(tile, 2)]
-            moves.gather_rows(self.given.key, self.batch, self.kv_head, ids, slot)
+        # Tiles are counted over a list with no stripes: 128 entries of the sink, and then the
+        # window, which starts 128 keys before the group. There, position = entry + shift.
+        shift = self.group.start - 2 * BLOCK
+        own_tile = div(self.rows.first - shift, key_tile)  # The first of the block's own keys.
+        last_tile = own_tile + (tiles_per_block - 1)
 
-        def one_tile(
-            tile: jax.Array, state: tuple[jax.Array, ...], masked: bool
-        ) -> tuple[jax.Array, ...]:
+        def gather(tile: jax.Array) -> None:
+            entry = tile * key_tile
+            position = entry + jnp.where(tile < tiles_per_block, self.group.sink, shift)
+            ids = jnp.minimum(position + iota(key_tile, ROW_IDS), self.rows.stop - 1)
+            slot = self.scratch.keys.at[rem(tile, 2)]
+            moves.gather_rows(self.inputs.key, self.batch, self.kv_head, ids, slot)
+
+        def one_tile(tile: jax.Array, state: _TopAndTotal, masked: bool) -> _TopAndTotal:
             # The wait ends in a warpgroup barrier, so every warp has also left the other slot.
             moves.wait_gathers(fence=options.needs_fence)
-            pl.when(tile < last)(lambda: fetch(tile + 1))
+            pl.when(tile < last_tile)(lambda: gather(tile + 1))
             top, total = state
-            for low in range(0, key_tile, width):
-                keys = self.ring.at[rem(tile, 2), pl.ds(low, width)]
-                scores = scaling.squashed(options.scores((self.queries, keys)))
+            for column in range(0, key_tile, width):
+                keys = self.scratch.keys.at[rem(tile, 2), pl.ds(column, width)]
+                products = options.products((self.scratch.queries, keys))  # [128, width]
+                scores = scaling.squashed(products)
                 if masked:
-                    scores = moves.mask_causal(scores, (diagonal - tile) * key_tile - low)
+                    diagonal = (own_tile - tile) * key_tile - column
+                    scores = masks.causal(scores, diagonal, options.interpret)
                 if log_sum_exp:
-                    top, total = softmax.update(scores, top, total, scaling.factor)[2:]
+                    update = softmax.update(scores, top, total, scaling.factor)
+                    top, total = update.top, update.total
                 else:
                     top = jnp.maximum(top, scores.max(axis=1) * scaling.factor)
             return top, total
 
-        fetch(jnp.int32(0))
-        state: tuple[jax.Array, ...] = softmax.start(BLOCK)
-        state = lax.fori_loop(0, diagonal, functools.partial(one_tile, masked=False), state)
-        state = lax.fori_loop(diagonal, last + 1, functools.partial(one_tile, masked=True), state)
-        top, total = state
-        return (top + jnp.log2(total) if log_sum_exp else top) * (1 / LOG2_E)
+        whole_tile = functools.partial(one_tile, masked=False)
+        masked_tile = functools.partial(one_tile, masked=True)
+        gather(jnp.int32(0))
+        state = lax.fori_loop(0, own_tile, whole_tile, softmax.start(BLOCK))
+        top, total = lax.fori_loop(own_tile, last_tile + 1, masked_tile, state)
+        in_bits = top + jnp.log2(total) if log_sum_exp else top
+        return in_bits * (1 / LOG2_E)
 
-    def store_statistics(self, scale: float, outs: Anchored) -> None:
+    def store_statistics(self, scale: float, outs: Anchored[Ref]) -> None:
         """A line of columns at a time: all of a head in float32 would not fit in registers."""
-        block, width = self.block, self.scratch.shape[1]
-        first_say = jnp.maximum(block.first, block.offset)
-        share = 1 / (block.stop - first_say).astype(jnp.float32)
-        positions = block.first + plgpu.broadcasted_iota("int32", (BLOCK, width), 0, layout=MATRIX)
+        rows, scratch = self.rows, self.scratch
+        head_dim = scratch.queries.shape[1]
+        width = line_of(head_dim)
+        first_say = jnp.maximum(rows.first, rows.offset)
+        per_say = 1 / (rows.stop - first_say).astype(jnp.float32)
+        positions = rows.first + matrix_iota((BLOCK, width), 0)
 
         def average(x: jax.Array) -> jax.Array:
-            said = jnp.where((positions >= first_say) & (positions < block.stop), x, 0.0)
-            return sums.of_columns(said, self.scratch, self.options.interpret) * share
+            """[128, width] to [width], over the rows that have a say."""
+            said = jnp.where((positions >= first_say) & (positions < rows.stop), x, 0.0)
+            return sums.of_columns(said, scratch.warp_sums, self.options.interpret) * per_say
 
-        def of_candidates(ref: Ref, columns: pl.Slice) -> jax.Array:
-            mine = ref.at[self.batch, div(self.group.high, BLOCK) - 1, self.kv_head, columns]
-            return along_columns(plgpu.load(mine, layout=PER_COLUMN, optimized=False), BLOCK)
+        def of_candidates(moment: Ref, columns: pl.Slice) -> jax.Array:
+            """[128, width], with the same in every row."""
+            last_block = div(self.group.high, BLOCK) - 1  # Of keys.
+            mine = moment.at[self.batch, last_block, self.kv_head, columns]
+            return along_columns(load_uncoalesced(mine, PER_COLUMN), BLOCK)
 
-        centre_scores = spread = softmax.start(BLOCK)[1]
-        for low in range(0, self.queries.shape[1], width):
-            columns = pl.ds(low, width)
-            rows = plgpu.load(self.queries.at[:, columns], layout=MATRIX)
-            rows = rows.astype(jnp.float32) * scale  # [128, width]
-            centre_scores += (rows * of_candidates(self.given.key_centres, columns)).sum(axis=1)
-            mean = average(rows)
+        _, nothing = softmax.start(BLOCK)
+        centre_scores = spread = nothing  # [128]
+        for column in range(0, head_dim, width):
+            columns = pl.ds(column, width)
+            queries = plgpu.load(scratch.queries.at[:, columns], layout=MATRIX)
+            queries = queries.astype(jnp.float32) * scale  # [128, width]
+            centre_scores += (queries * of_candidates(self.inputs.key_centres, columns)).sum(axis=1)
+
+            mean = average(queries)
             store_uncoalesced(outs.mean.at[columns], mean)
-            away = rows - along_columns(mean, BLOCK)
-            squares = away * away
-            spread += (squares * of_candidates(self.given.key_variances, columns)).sum(axis=1)
+
+            deviations = queries - along_columns(mean, BLOCK)
+            squares = deviations * deviations
+            spread += (squares * of_candidates(self.inputs.key_variances, columns)).sum(axis=1)
             store_uncoalesced(outs.variance.at[columns], average(squares))
         store_uncoalesced(outs.centre_scores, centre_scores)
         store_uncoalesced(outs.spread, spread)

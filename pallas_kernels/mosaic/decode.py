@@ -1,48 +1,39 @@
 """The decoding kernel: dense attention of a few rows over many keys, which it reads where they lie.
 
-A few rows cannot fill a GPU, so the keys are cut into *splits*. A thread block takes one split of
-one KV head, and a *strip* of 64 of that head's *entries*: an entry is one row of one of the query
-heads that share it. It leaves an unfinished softmax, and XLA joins those of the splits.
+In: `query` [B, T, N, D], a cache's `keys` and `values` [L, B, S, K, D], and what each row may see.
+Out: an unfinished softmax for each split, which XLA joins into `Sums` [B, T, N].
+Grid: (B, splits, K, strips), as one axis.
 
-The splits divide the keys that a strip can see, and not the whole cache. So a short sequence fills
-the GPU too, and nothing past its length is read.
+The query heads of one KV head all read the same keys, so they are rows of the same matmul. Here a
+*query* is one row of one such head: a KV head has `T * N / K`, and takes them in strips of 64.
+
+So few strips cannot fill a GPU, and the keys are cut into *splits*. The splits divide the keys that
+a strip can see, and not the whole cache. So a short sequence fills the GPU too, and nothing past
+its length is read.
 
 One warpgroup gathers and multiplies. Tiles of keys and of values are gathered in turn, three ahead
 of the matmul that is running. Each wait ends in a barrier, after which the slot before is free.
 """
 
-from typing import Any, NamedTuple
+import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
+from jax import Ref, lax
 from jax.experimental import pallas as pl
-from jax.experimental.mosaic.gpu import utils
-from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir.dialects import arith, vector
 
-from anchor_jax.pallas_kernels.blocks import LOG2_E, STRIP, Ref, div, rem
-from anchor_jax.pallas_kernels.mosaic import softmax, standins
-from anchor_jax.pallas_kernels.mosaic.addresses import advance, like, start_of, thread_bits
-from anchor_jax.pallas_kernels.mosaic.compat import store_uncoalesced
-from anchor_jax.pallas_kernels.mosaic.layouts import (
-    MATRIX,
-    PER_ROW,
-    ROW_IDS,
-    SCALAR,
-    along_rows,
-    filled,
-    iota,
-    swizzled,
-)
+from anchor_jax.pallas_kernels.blocks import LOG2_E, STRIP, div, div_up, rem
+from anchor_jax.pallas_kernels.mosaic import layouts, softmax
+from anchor_jax.pallas_kernels.mosaic.compat import load_uncoalesced, store_uncoalesced
+from anchor_jax.pallas_kernels.mosaic.layouts import PER_ROW, ROW_IDS, along_rows, iota
 from anchor_jax.pallas_kernels.mosaic.options import THREAD_BLOCKS, Options
+from anchor_jax.pallas_kernels.mosaic.softmax import Running, Scaling
 
 _STAGES = 2  # Tiles of keys, and of values, that shared memory holds at once.
 _LEAST_KEYS = 256  # In a split. With fewer, starting and ending would take longer than the keys.
-_MOST_BLOCKS = 4 * THREAD_BLOCKS  # Beyond this, a batch fills the GPU with fewer splits.
-
-type _State = tuple[jax.Array, jax.Array, jax.Array]  # The result, its maximum and its sum.
+_MOST_THREAD_BLOCKS = 4 * THREAD_BLOCKS  # Beyond this, a batch fills the GPU with fewer splits.
+_LOW, _HIGH = 0, 1  # Along the second axis of the bounds.
 
 
 class Sums(NamedTuple):
@@ -51,6 +42,41 @@ class Sums(NamedTuple):
     top: jax.Array  # In nats.
     total: jax.Array
     weighted: jax.Array  # With a last axis of D.
+
+
+class _Sizes(NamedTuple):
+    layers: int
+    heads: int
+    kv_heads: int
+    queries: int  # Of one KV head.
+    strips: int  # Of those.
+    splits: int
+
+
+class _Inputs[A](NamedTuple):
+    """The first three have the four axes that a gather takes."""
+
+    query: A  # [B, T * N, 1, D]
+    keys: A  # [L * B, S, K, D]
+    values: A  # [L * B, S, K, D]
+    layer: A  # int32 [1]
+    bounds: A  # int32 [B, 2, strips * 64]
+
+
+class _Outputs[A](NamedTuple):
+    """Each split's `Sums`."""
+
+    weighted: A  # [B * splits, queries, K, D]
+    top: A  # [B * splits, K, strips * 64]
+    total: A  # [B * splits, K, strips * 64]
+
+
+class _Scratch[A](NamedTuple):
+    """In shared memory. Tile t takes slot `t % 2`."""
+
+    queries: A  # [64, D]
+    keys: A  # [2, key_tile, D]
+    values: A  # [2, key_tile, D]
 
 
 def attend_in_splits(
@@ -65,168 +91,171 @@ def attend_in_splits(
     cap: float | None,
     options: Options,
 ) -> Sums:
-    """`query` [B, T, N, D] over `keys` and `values` [layers, B, S, K, D], as sums [B, T, N].
+    """`query` [B, T, N, D] over `keys` and `values` [L, B, S, K, D], as sums [B, T, N].
 
     Args:
         layer: int32 [1]. One that is out of range is taken for the nearest.
-        bounds: int32 [B, 2, strips * 64]. Each entry sees the keys from its first bound up to its
-            second, which are within `[0, S]` and never fall along a strip. Row t has the entries
+        bounds: int32 [B, 2, strips * 64]. Each query sees the keys from its first bound up to its
+            second, which are within `[0, S]` and never fall along a strip. Row t has the queries
             from `t * N / K` on.
         reach: The most keys that a strip can span. It only sets the number of splits.
     """
     batch_size, length, heads, head_dim = query.shape
     layers, _, _, kv_heads, _ = keys.shape
-    shared, strips = heads // kv_heads, bounds.shape[2] // STRIP
-    entries, splits = length * shared, _count_splits(batch_size, kv_heads * strips, reach)
-    moves, scaling = options.moves, softmax.Scale(scale, cap)
-    key_tile = options.decoding_tile(head_dim)
-    store_rows = standins.scatter_rows if options.interpret else _store_rows
+    heads_per_kv = heads // kv_heads
+    queries = length * heads_per_kv
+    strips = bounds.shape[2] // STRIP
+    splits = _count_splits(batch_size, kv_heads * strips, reach)
+    sizes = _Sizes(layers, heads, kv_heads, queries, strips, splits)
 
-    def body(
-        q_ref: Ref, k_ref: Ref, v_ref: Ref, layer_ref: Ref, bounds_ref: Ref, *refs: Ref
-    ) -> None:
-        weighted_ref, top_ref, total_ref, queries, key_slots, value_slots = refs
-        # Thread blocks that start together read the same keys, or those of the next head.
-        program = lax.axis_index("program")
-        strip, kv_head = rem(program, strips), rem(div(program, strips), kv_heads)
-        part = div(program, strips * kv_heads)
-        batch, split = div(part, splits), rem(part, splits)
-        sequence = jnp.minimum(jnp.maximum(layer_ref[0], 0), layers - 1) * batch_size + batch
-
-        # The strip sees keys in `[low, high)`, and all of its entries see `[all_low, all_high)`.
-        entry = strip * STRIP
-        low, all_high = (bounds_ref[batch, side, entry] for side in range(2))
-        all_low, high = (bounds_ref[batch, side, entry + (STRIP - 1)] for side in range(2))
-        first, tiles = _share_of(split, splits, low, high, key_tile)
-
-        def bring_queries() -> None:
-            mine = jnp.minimum(entry + iota(STRIP, ROW_IDS), entries - 1)
-            rows = lax.div(mine, jnp.int32(shared))
-            ids = mine + rows * (heads - shared) + kv_head * shared
-            moves.gather_rows(q_ref, batch, jnp.int32(0), ids, queries)
-
-        def bring(source: Ref, slots: Ref, tile: jax.Array) -> None:
-            @pl.when(tile < tiles)
-            def _() -> None:
-                # Past the end, the last key again. Its weight is 0, but 0 times padding may be NaN.
-                ids = jnp.minimum(first + tile * key_tile + iota(key_tile, ROW_IDS), high - 1)
-                moves.gather_rows(source, sequence, kv_head, ids, slots.at[rem(tile, _STAGES)])
-
-            moves.commit_gathers()
-
-        def masked(scores: jax.Array, start: jax.Array) -> jax.Array:
-            mine = (bounds_ref.at[batch, side, pl.ds(entry, STRIP)] for side in range(2))
-            lows, highs = (plgpu.load(x, layout=PER_ROW, optimized=False) - start for x in mine)
-            columns = plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=MATRIX)
-            is_seen = (columns >= along_rows(lows, key_tile)) & (
-                columns < along_rows(highs, key_tile)
-            )
-            return jnp.where(is_seen, scores, -jnp.inf)
-
-        def one_tile(tile: jax.Array, state: _State) -> _State:
-            result, top, total = state
-            slot, start = rem(tile, _STAGES), first + tile * key_tile
-            moves.wait_gathers(but=2 * _STAGES - 2, fence=options.needs_fence)
-            bring(v_ref, value_slots, tile + _STAGES - 1)
-            scores = scaling.squashed(options.scores((queries, key_slots.at[slot])))
-
-            moves.wait_gathers(but=2 * _STAGES - 2, fence=options.needs_fence)
-            bring(k_ref, key_slots, tile + _STAGES)
-            is_at_edge = (start < all_low) | (start + key_tile > all_high)
-            scores = lax.cond(is_at_edge, lambda: masked(scores, start), lambda: scores)
-            weights, decay, top, total = softmax.update(scores, top, total, scaling.factor)
-            result = options.multiply_add(
-                options.scale_rows(result, decay),
-                weights.astype(query.dtype),
-                value_slots.at[moves.afresh(slot)],
-            )
-            return result, top, total
-
-        pl.when(tiles > 0)(bring_queries)
-        for tile in range(_STAGES):
-            bring(k_ref, key_slots, jnp.int32(tile))
-            if tile < _STAGES - 1:
-                bring(v_ref, value_slots, jnp.int32(tile))
-
-        empty = (filled(queries.shape, 0, jnp.float32), *softmax.start(STRIP))
-        result, top, total = lax.fori_loop(0, tiles, one_tile, empty)
-        store_rows(result, weighted_ref, part, kv_head, entry)
-        store_uncoalesced(top_ref.at[part, kv_head, pl.ds(entry, STRIP)], top * (1 / LOG2_E))
-        store_uncoalesced(total_ref.at[part, kv_head, pl.ds(entry, STRIP)], total)
-
-    parts = batch_size * splits
-    per_entry = jax.ShapeDtypeStruct((parts, kv_heads, strips * STRIP), jnp.float32)
-    slots = swizzled((_STAGES, key_tile, head_dim), query.dtype)
-    weighted, top, total = options.kernel(
-        body,
+    weighted = jax.ShapeDtypeStruct((batch_size * splits, queries, kv_heads, head_dim), jnp.float32)
+    per_query = jax.ShapeDtypeStruct((batch_size * splits, kv_heads, strips * STRIP), jnp.float32)
+    slots = layouts.swizzled((_STAGES, options.decoding_tile(head_dim), head_dim), query.dtype)
+    found = options.run(
+        functools.partial(_body, sizes, Scaling(scale, cap), options),
         "anchor_decode",
-        out_type=(
-            jax.ShapeDtypeStruct((parts, entries, kv_heads, head_dim), jnp.float32),
-            per_entry,
-            per_entry,
+        inputs=_Inputs(
+            query.reshape(batch_size, length * heads, 1, head_dim),
+            lax.collapse(keys, 0, 2),
+            lax.collapse(values, 0, 2),
+            layer,
+            bounds,
         ),
-        scratch_types=(swizzled((STRIP, head_dim), query.dtype), slots, slots),
-        grid=(parts * kv_heads * strips,),
-        grid_names=("program",),
-    )(
-        query.reshape(batch_size, length * heads, 1, head_dim),
-        lax.collapse(keys, 0, 2),
-        lax.collapse(values, 0, 2),
-        layer,
-        bounds,
+        outputs=_Outputs(weighted, top=per_query, total=per_query),
+        scratch=_Scratch(layouts.swizzled((STRIP, head_dim), query.dtype), slots, slots),
+        grid={"program": batch_size * splits * kv_heads * strips},
     )
 
+    def by_split(x: jax.Array) -> jax.Array:
+        """[B * splits, queries, K, ...] to [B, splits, queries, K, ...]."""
+        return x.reshape(batch_size, splits, *x.shape[1:])
+
     def by_head(x: jax.Array) -> jax.Array:
-        """[B, entries, K, ...] to [B, T, N, ...]."""
-        x = x.reshape(batch_size, length, shared, *x.shape[2:])
+        """[B, queries, K, ...] to [B, T, N, ...]."""
+        x = x.reshape(batch_size, length, heads_per_kv, *x.shape[2:])
         return lax.collapse(x.swapaxes(2, 3), 2, 4)
 
-    top, total = (x[:, :, :entries].swapaxes(1, 2) for x in (top, total))
-    by_split = (x.reshape(batch_size, splits, *x.shape[1:]) for x in (top, total, weighted))
-    return Sums(*map(by_head, _joined(Sums(*by_split))))
+    top = found.top[:, :, :queries].swapaxes(1, 2)  # [B * splits, queries, K]
+    total = found.total[:, :, :queries].swapaxes(1, 2)
+    joined = _joined(Sums(by_split(top), by_split(total), by_split(found.weighted)))
+    return Sums(*map(by_head, joined))
+
+
+def _body(
+    sizes: _Sizes,
+    scaling: Scaling,
+    options: Options,
+    inputs: _Inputs[Ref],
+    outputs: _Outputs[Ref],
+    scratch: _Scratch[Ref],
+) -> None:
+    moves = options.moves
+    key_tile = scratch.keys.shape[1]
+    later_gathers = 2 * _STAGES - 2  # Those in flight behind the one that is needed now.
+
+    # Thread blocks that start together read the same keys, or those of the next head.
+    program = lax.axis_index("program")
+    strip = rem(program, sizes.strips)
+    kv_head = rem(div(program, sizes.strips), sizes.kv_heads)
+    batch_and_split = div(program, sizes.strips * sizes.kv_heads)
+    batch = div(batch_and_split, sizes.splits)
+    split = rem(batch_and_split, sizes.splits)
+    layer = jnp.minimum(jnp.maximum(inputs.layer[0], 0), sizes.layers - 1)
+    layer_and_batch = layer * inputs.query.shape[0] + batch
+
+    # The strip sees keys in `[low, high)`, and all of its queries see `[all_low, all_high)`.
+    first_query = strip * STRIP
+    low = inputs.bounds[batch, _LOW, first_query]
+    all_high = inputs.bounds[batch, _HIGH, first_query]
+    all_low = inputs.bounds[batch, _LOW, first_query + (STRIP - 1)]
+    high = inputs.bounds[batch, _HIGH, first_query + (STRIP - 1)]
+    first_key, tiles = _keys_of(split, sizes.splits, low, high, key_tile)
+
+    def gather_queries() -> None:
+        heads_per_kv = sizes.heads // sizes.kv_heads
+        queries = jnp.minimum(first_query + iota(STRIP, ROW_IDS), sizes.queries - 1)
+        rows = div(queries, heads_per_kv)
+        # From a count over (T, N / K) to one over (T, N): each row before has other KV heads' too.
+        ids = queries + rows * (sizes.heads - heads_per_kv) + kv_head * heads_per_kv
+        moves.gather_rows(inputs.query, batch, jnp.int32(0), ids, scratch.queries)
+
+    def gather(source: Ref, slots: Ref, tile: jax.Array) -> None:
+        @pl.when(tile < tiles)
+        def _() -> None:
+            # Past the end, the last key again. Its weight is 0, but 0 times padding may be NaN.
+            ids = jnp.minimum(first_key + tile * key_tile + iota(key_tile, ROW_IDS), high - 1)
+            moves.gather_rows(source, layer_and_batch, kv_head, ids, slots.at[rem(tile, _STAGES)])
+
+        moves.commit_gathers()  # Even with nothing to copy: the waits count the commits.
+
+    def masked(scores: jax.Array, tile_start: jax.Array) -> jax.Array:
+        def bounding_columns(side: int) -> jax.Array:
+            bounds = inputs.bounds.at[batch, side, pl.ds(first_query, STRIP)]
+            return load_uncoalesced(bounds, PER_ROW) - tile_start  # [64]
+
+        lows = bounding_columns(_LOW)
+        highs = bounding_columns(_HIGH)
+        columns = layouts.matrix_iota(scores.shape, 1)
+        is_seen = (columns >= along_rows(lows, key_tile)) & (columns < along_rows(highs, key_tile))
+        return jnp.where(is_seen, scores, -jnp.inf)
+
+    def one_tile(tile: jax.Array, running: Running) -> Running:
+        slot = rem(tile, _STAGES)
+        tile_start = first_key + tile * key_tile
+
+        # Q @ K. All warps have left the last tile's values, so that slot takes the next ones.
+        moves.wait_gathers(but=later_gathers, fence=options.needs_fence)
+        gather(inputs.values, scratch.values, tile + _STAGES - 1)
+        products = options.products((scratch.queries, scratch.keys.at[slot]))  # [64, key_tile]
+        scores = scaling.squashed(products)
+
+        # The softmax, and P @ V. All warps have left this tile's keys.
+        moves.wait_gathers(but=later_gathers, fence=options.needs_fence)
+        gather(inputs.keys, scratch.keys, tile + _STAGES)
+        is_at_edge = (tile_start < all_low) | (tile_start + key_tile > all_high)
+        scores = lax.cond(is_at_edge, lambda: masked(scores, tile_start), lambda: scores)
+        update = softmax.update(scores, running.top, running.total, scaling.factor)
+        result = options.scale_rows(running.result, update.decay)
+        weights = update.weights.astype(scratch.values.dtype)
+        result = options.multiply_add(result, weights, scratch.values.at[moves.afresh(slot)])
+        return Running(result, update.top, update.total)
+
+    # Fill every slot but the last of the values. The queries land with the first keys.
+    pl.when(tiles > 0)(gather_queries)
+    for tile in range(_STAGES):
+        gather(inputs.keys, scratch.keys, jnp.int32(tile))
+        if tile < _STAGES - 1:
+            gather(inputs.values, scratch.values, jnp.int32(tile))
+
+    running = lax.fori_loop(0, tiles, one_tile, Running.empty(scratch.queries.shape))
+
+    moves.store_rows(running.result, outputs.weighted, batch_and_split, kv_head, first_query)
+    my_strip = (batch_and_split, kv_head, pl.ds(first_query, STRIP))
+    store_uncoalesced(outputs.top.at[my_strip], running.top * (1 / LOG2_E))  # From bits to nats.
+    store_uncoalesced(outputs.total.at[my_strip], running.total)
 
 
 def _joined(splits: Sums) -> Sums:
-    """Along axis 1."""
+    """[B, splits, ...] to [B, ...]."""
     top = splits.top.max(1)
-    shares = jnp.exp(splits.top - top[:, None])
-    return Sums(top, (splits.total * shares).sum(1), (splits.weighted * shares[..., None]).sum(1))
+    decays = jnp.exp(splits.top - top[:, None])
+    total = (splits.total * decays).sum(1)
+    weighted = (splits.weighted * decays[..., None]).sum(1)
+    return Sums(top, total, weighted)
 
 
-def _count_splits(batch_size: int, blocks_per_split: int, reach: int) -> int:
+def _count_splits(batch_size: int, thread_blocks_per_split: int, reach: int) -> int:
     """Enough for each sequence to fill the GPU alone, since the others may be short."""
-    blocks = min(THREAD_BLOCKS, _MOST_BLOCKS // batch_size)
-    return max(min(blocks // blocks_per_split, pl.cdiv(reach, _LEAST_KEYS)), 1)
+    per_sequence = min(THREAD_BLOCKS, _MOST_THREAD_BLOCKS // batch_size)
+    return max(min(per_sequence // thread_blocks_per_split, pl.cdiv(reach, _LEAST_KEYS)), 1)
 
 
-def _share_of(
+def _keys_of(
     split: jax.Array, splits: int, low: jax.Array, high: jax.Array, key_tile: int
 ) -> tuple[jax.Array, jax.Array]:
-    """One split's first key of those in `[low, high)`, and how many tiles it has."""
-    tiles = div(jnp.maximum(high - low, 0) + (key_tile - 1), key_tile)
-    each = jnp.maximum(div(tiles + (splits - 1), splits), _LEAST_KEYS // key_tile)
-    before = split * each
-    return low + before * key_tile, jnp.minimum(jnp.maximum(tiles - before, 0), each)
-
-
-def _store_rows(
-    rows: jax.Array, dst: Ref, batch: jax.Array, head: jax.Array, first: jax.Array
-) -> None:
-    """`dst[batch, first + r, head] = rows[r]`, in float32, for those of 64 that fall inside."""
-    _, length, heads, width = dst.shape
-
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), SCALAR, SCALAR, PER_ROW, MATRIX))
-    def store(_: Any, dst: Any, batch: Any, head: Any, ids: Any, rows: Any) -> None:
-        base = advance(start_of(dst, 64), batch.registers.item(), 4 * length * heads * width)
-        base = advance(advance(base, head.registers.item(), 4 * width), thread_bits(0, 2), 8)
-        # A thread holds pairs of neighbouring columns, in every eighth column of two rows.
-        mine = [vector.extract(x, [], [0]) for x in ids.registers.flat]
-        for (eighth, half), pair in np.ndenumerate(rows.registers.reshape(-1, 2)):
-            utils.inline_ptx(
-                f"st.global.v2.f32 [$0+{32 * eighth}], {{$1, $2}};",
-                advance(base, mine[half], 4 * heads * width),
-                *(vector.extract(pair, [], [i]) for i in range(2)),
-                predicate=arith.cmpi(arith.CmpIPredicate.ult, mine[half], like(mine[half], length)),
-            )
-
-    store(dst, batch, head, first + iota(STRIP, PER_ROW), rows)
+    """One split's first key of those in `[low, high)`, and how many tiles it has: maybe none."""
+    all_tiles = div_up(jnp.maximum(high - low, 0), key_tile)
+    per_split = jnp.maximum(div_up(all_tiles, splits), _LEAST_KEYS // key_tile)
+    tiles_before = split * per_split
+    first_key = low + tiles_before * key_tile
+    return first_key, jnp.minimum(jnp.maximum(all_tiles - tiles_before, 0), per_split)

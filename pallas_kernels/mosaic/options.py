@@ -3,25 +3,30 @@
 import abc
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any, ClassVar, NamedTuple
 
 import jax
+from jax import Ref
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from anchor_jax.pallas_kernels.blocks import BLOCK, Ref
+from anchor_jax.pallas_kernels.blocks import BLOCK
 from anchor_jax.pallas_kernels.mosaic import ptx, standins
 from anchor_jax.pallas_kernels.mosaic.layouts import along_rows
 
 THREAD_BLOCKS = 4 * 132  # Four for each SM of an H100, so that the last wave is a small part.
+_DEEPEST_GRID = 65535  # CUDA's limit along y and z.
+
+# The left side of a matmul, in registers or in shared memory; and the right side, in shared memory.
+type Factors = tuple[jax.Array | Ref, Ref]
 
 
 class Tiling(NamedTuple):
     """Of the attention kernel. It changes a result only by rounding."""
 
     rows: int  # Query rows that share one gather.
-    key_tile: int  # Keys in one step of the online softmax.
+    key_tile: int  # Keys that one matmul takes.
     stages: int  # Tiles of keys, and of values, that shared memory holds at once.
 
 
@@ -48,20 +53,22 @@ class Options(abc.ABC):
         """The tilings that compile with no spill, the likeliest to be fastest first."""
 
     @abc.abstractmethod
-    def scores(self, *pairs: tuple[jax.Array | Ref, Ref]) -> jax.Array:
-        """The sum of `a @ b.T` over the pairs, in float32. Each `b` is in shared memory."""
+    def products(self, *pairs: Factors) -> jax.Array:
+        """The sum of `a @ b.T` over pairs of [rows, depth] and [columns, depth], in float32."""
 
     @abc.abstractmethod
     def multiply_add(self, total: jax.Array, a: jax.Array, b: Ref) -> jax.Array:
-        """`total + a @ b`, with `b` in shared memory."""
+        """`total + a @ b`: [rows, depth] in registers, by [depth, columns] in shared memory."""
 
     def scale_rows(self, x: jax.Array, factors: jax.Array) -> jax.Array:
+        """`x * factors[:, None]`."""
         return x * along_rows(factors, x.shape[1])
 
     def tilings(self, head_dim: int, step: int, keys: float = math.inf) -> list[Tiling]:
         """What the sweep tries, the default first. Only rows of one group can share a gather."""
         fitting = [x for x in self.offers(head_dim) if step * BLOCK % x.rows == 0]
-        return sorted(fitting, key=lambda x: x != self.for_few(head_dim, keys))
+        preferred = self.for_few(head_dim, keys)
+        return sorted(fitting, key=lambda x: x != preferred)
 
     def for_few(self, head_dim: int, keys: float) -> Tiling | None:
         """The tiling that goes first against so few keys, if it is another than for many."""
@@ -72,6 +79,7 @@ class Options(abc.ABC):
         return None
 
     def tiling_for(self, head_dim: int, step: int, is_plain: bool = True) -> Tiling:
+        """The one to run. A call `is_plain` if it has neither first entries nor a soft cap."""
         tilings = self.tilings(head_dim, step)
         if not is_plain and (lean := self.lean(head_dim)):
             return lean
@@ -83,40 +91,77 @@ class Options(abc.ABC):
         return Tiling(*(self.tiling or tilings[0]))
 
     def decoding_tile(self, head_dim: int) -> int:
-        """Keys in one step of the decoding kernel."""
+        """Keys in one tile of the decoding kernel."""
         return 64
 
     @property
     def moves(self) -> ModuleType:
-        """The functions that move rows and indices."""
+        """The functions that move rows and indices: `ptx.py`, or the interpreter's stand-ins."""
         return standins if self.interpret else ptx
 
-    def kernel_of_trees(self, body: Callable[..., None], name: str, **kwargs: Any) -> Any:
-        """`kernel`, whose operands may be tuples that hold None."""
+    def run(
+        self,
+        body: Callable[..., None],
+        name: str,
+        *,
+        inputs: object,
+        outputs: object = None,
+        scratch: object,
+        grid: Mapping[str, int],
+        warpgroups: int | None = None,
+    ) -> Any:
+        """Launches a kernel, in which every warpgroup runs `body(inputs, outputs, scratch)`.
 
-        def launch(*operands: Any) -> Any:
-            leaves, tree = jax.tree.flatten(operands)
+        Each of the three is a pytree, which may hold None. The body gets it with refs for leaves.
 
-            def unflattened(*refs: Ref) -> None:
-                body(*jax.tree.unflatten(tree, refs[: len(leaves)]), *refs[len(leaves) :])
+        Args:
+            name: What a profile calls the kernel.
+            inputs: Arrays; and refs from `jax.new_ref`, to update in place. In global memory.
+            outputs: `jax.ShapeDtypeStruct`s, in global memory. Nothing clears them.
+            scratch: The types of each thread block's arrays and barriers in shared memory.
+            grid: Each axis's name, for `lax.axis_index`, and its size. The last varies fastest.
+            warpgroups: In a thread block, along an axis "warpgroup". None is one, with no axis.
 
-            return self.kernel(unflattened, name, **kwargs)(*leaves)
+        Returns:
+            `outputs`, with arrays for leaves.
+        """
+        structure = jax.tree.structure((inputs, outputs, scratch))
 
-        return launch
+        def flat_body(*refs: Ref) -> None:
+            body(*jax.tree.unflatten(structure, refs))
+
+        out_types, out_structure = jax.tree.flatten(outputs)
+        scratch_types = jax.tree.leaves(scratch)
+        kernel = self.kernel(flat_body, name, out_types, scratch_types, grid, warpgroups)
+        return jax.tree.unflatten(out_structure, kernel(*jax.tree.leaves(inputs)))
 
     def kernel(
-        self, body: Callable[..., None], name: str, grid: tuple[int, ...] = (), **kwargs: Any
-    ) -> Callable[..., Any]:
-        # CUDA allows 65,535 blocks along y and z, and all but the last two axes fold into z.
-        if (outer := max(math.prod(grid[:-2]), *grid[-2:-1], 1)) > 65535:
+        self,
+        body: Callable[..., None],
+        name: str,
+        out_types: Sequence[jax.ShapeDtypeStruct],
+        scratch_types: Sequence[Any],
+        grid: Mapping[str, int],
+        warpgroups: int | None,
+    ) -> Callable[..., Sequence[jax.Array]]:
+        """`plgpu.kernel`, with our settings. The tests' executor takes over here."""
+        sizes = tuple(grid.values())
+        # The last axis is CUDA's x, the one before it is y, and all the others fold into z.
+        deepest = max(math.prod(sizes[:-2]), *sizes[-2:-1], 1)
+        if deepest > _DEEPEST_GRID:
             raise ValueError(
-                f"{name} needs a grid {outer:,} deep, over CUDA's 65,535; split the batch"
+                f"{name} needs a grid {deepest:,} deep, over CUDA's {_DEEPEST_GRID:,}; "
+                "split the batch"
             )
         return plgpu.kernel(
             body,
-            grid=grid,
+            out_type=tuple(out_types),
+            scratch_types=tuple(scratch_types),
+            grid=sizes,
+            grid_names=tuple(grid),
+            num_threads=warpgroups,
+            thread_name=None if warpgroups is None else "warpgroup",
             kernel_name=name,
             compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
             interpret=plgpu.InterpretGPUParams(detect_races=True) if self.interpret else None,
-            **kwargs,
         )

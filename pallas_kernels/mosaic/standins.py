@@ -1,12 +1,15 @@
-"""What the interpreter runs in place of `ptx.py`. The tests hold both to the reference."""
+"""What the interpreter runs in place of `ptx.py`. The tests hold both to the reference.
+
+Each function has the name and the effect of one there, which documents it.
+"""
 
 import jax
 import jax.numpy as jnp
+from jax import Ref, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from anchor_jax.pallas_kernels import sampling
-from anchor_jax.pallas_kernels.blocks import Ref
 
 
 def gather_rows(src: Ref, batch: jax.Array, head: jax.Array, ids: jax.Array, tile: Ref) -> None:
@@ -32,9 +35,13 @@ def sync_block() -> None:
     """Here the kernels that call this have one warpgroup."""
 
 
-def scatter_rows(tile: Ref, dst: Ref, batch: jax.Array, head: jax.Array, first: jax.Array) -> None:
-    rows, length, values = tile.shape[0], dst.shape[1], tile[...]
-    low, high = jnp.maximum(first, 0), jnp.minimum(first + rows, length)
+def scatter_rows(
+    tile: Ref | jax.Array, dst: Ref, batch: jax.Array, head: jax.Array, first: jax.Array
+) -> None:
+    rows, length = tile.shape[0], dst.shape[1]
+    values = tile[...]
+    low = jnp.maximum(first, 0)  # `[low, high)` are the rows of `dst` to write.
+    high = jnp.minimum(first + rows, length)
     # A slice has a static size, so write one for each set bit of the number of rows.
     count = jnp.maximum(high - low, 0)
     for size in (1 << bit for bit in range(min(rows, length).bit_length())):
@@ -42,9 +49,13 @@ def scatter_rows(tile: Ref, dst: Ref, batch: jax.Array, head: jax.Array, first: 
         @pl.when(count & size != 0)
         def _(size: int = size) -> None:
             at = low + (count & (size - 1))
-            dst[batch, pl.ds(at, size), head] = jax.lax.dynamic_slice_in_dim(
-                values, at - first, size
-            )
+            dst[batch, pl.ds(at, size), head] = lax.dynamic_slice_in_dim(values, at - first, size)
+
+
+def store_rows(
+    rows: jax.Array, dst: Ref, batch: jax.Array, head: jax.Array, first: jax.Array
+) -> None:
+    scatter_rows(rows, dst, batch, head, first)
 
 
 def copy_run(src: Ref, row: jax.Array, first: jax.Array, dst: Ref) -> None:
@@ -67,19 +78,6 @@ def store_octets(
         @pl.when(lists[column] >= 0)
         def _() -> None:
             dst[outer, lists[column], :, pl.ds(first // 4, words.shape[2])] = words[column]
-
-
-def max_of_neighbours(x: jax.Array, count: int) -> jax.Array:
-    return jnp.repeat(x.reshape(len(x), -1, count).max(axis=2), count, axis=1)
-
-
-def mask_causal(scores: jax.Array, lead: jax.Array) -> jax.Array:
-    rows, columns = jnp.indices(scores.shape)
-    return jnp.where(columns <= rows + lead, scores, -jnp.inf)
-
-
-def mask_before(scores: jax.Array, lows: jax.Array) -> jax.Array:
-    return jnp.where(jnp.arange(scores.shape[1])[None] >= lows[:, None], scores, -jnp.inf)
 
 
 def add_rows(dst: Ref, batch: jax.Array, head: jax.Array, ids: jax.Array, rows: jax.Array) -> None:

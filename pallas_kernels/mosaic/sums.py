@@ -1,56 +1,66 @@
-"""Sums across a warpgroup's threads, in inline code. In the interpreter they are plain sums.
+"""Sums and maxima across a warpgroup's threads, in inline code; in the interpreter, plain ones.
 
-Warps meet in a `scratch` array of shared memory. Each function ends in a barrier, after which the
-next may use it.
+The lanes of a warp trade registers by *shuffles*. Warps can only meet in shared memory, in a
+`scratch` array. A function that takes one ends in a barrier, after which the next may use it.
 """
 
 import functools
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.mosaic.gpu import utils
+from jax import Ref
+from jax.experimental.mosaic.gpu import FragmentedArray, LaunchContext, utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, vector
 
-from anchor_jax.pallas_kernels.blocks import Ref
 from anchor_jax.pallas_kernels.mosaic import compat, ptx
-from anchor_jax.pallas_kernels.mosaic.addresses import advance, like, start_of, thread_bits
-from anchor_jax.pallas_kernels.mosaic.layouts import (
-    MATRIX,
-    PER_COLUMN,
-    PER_ROW,
-    PER_THREAD,
-    WGMMA_ROWS,
+from anchor_jax.pallas_kernels.mosaic.addresses import (
+    advance,
+    element,
+    elements,
+    is_equal,
+    like,
+    my_pair,
+    my_row,
+    my_warp,
+    pairs_of,
+    shared_address,
+    thread_bits,
 )
+from anchor_jax.pallas_kernels.mosaic.layouts import MATRIX, PER_COLUMN, PER_ROW, PER_THREAD, WARPS
 
-WARPS = 4
+# In a `MATRIX`, the bits in which lanes differ that hold the same row, or the same columns.
+_SAME_ROW = (1, 2)
+_SAME_COLUMNS = (4, 8, 16)
+
+type _Combine = Callable[[ir.Value, ir.Value], ir.Value]
 
 
 def of_columns(x: jax.Array, scratch: Ref, interpret: bool) -> jax.Array:
     """float32 [rows, columns] to [columns]. `scratch` is float32 [WARPS, columns]."""
     if interpret:
         return x.sum(axis=0)
-    strips, columns = len(x) // WGMMA_ROWS, x.shape[1]
+    columns = x.shape[1]
 
     @plgpu.inline_mgpu(arg_types=(MATRIX, plgpu.RefType()))
-    def store_each_warps(_: Any, x: Any, scratch: Any) -> None:
-        # Thread (warp, r, c), in 2, 3 and 2 bits, has the columns 2c and 2c + 1 of every eight.
-        at = advance(start_of(scratch, 32), thread_bits(5, 2), 4 * columns)
-        at = advance(at, thread_bits(0, 2), 8)
-        has_first_row = _is(thread_bits(2, 3), 0)
-        registers = x.registers.reshape(strips, -1, 2)
+    def store_each_warps(_: LaunchContext, x: FragmentedArray, scratch: ir.Value) -> None:
+        address = advance(shared_address(scratch), my_warp(), 4 * columns)
+        address = advance(address, my_pair(), 8)
+        has_first_row = is_equal(my_row(), 0)  # Eight lanes end with each sum, and one stores it.
+        pairs = pairs_of(x)
         for eighth in range(columns // 8):
-            pair = functools.reduce(arith.addf, registers[:, eighth].flat)
-            totals = [_over_lanes(vector.extract(pair, [], [i]), (4, 8, 16)) for i in range(2)]
+            pair = functools.reduce(arith.addf, pairs[:, eighth].flat)  # Over this thread's rows.
+            totals = [_over_lanes(element(pair, i), _SAME_COLUMNS, arith.addf) for i in range(2)]
             store = f"st.shared.v2.f32 [$0+{32 * eighth}], {{$1, $2}};"
-            utils.inline_ptx(store, at, *totals, predicate=has_first_row)
+            utils.inline_ptx(store, address, *totals, predicate=has_first_row)
 
     store_each_warps(x, scratch)
     ptx.sync_warpgroup()
-    each = (plgpu.load(scratch.at[i], layout=PER_COLUMN, optimized=False) for i in range(WARPS))
-    totals = functools.reduce(jnp.add, each)
+    each_warps = (compat.load_uncoalesced(scratch.at[warp], PER_COLUMN) for warp in range(WARPS))
+    totals = functools.reduce(jnp.add, each_warps)
     ptx.sync_warpgroup()
     return totals
 
@@ -65,16 +75,22 @@ def running(counts: jax.Array, scratch: Ref, interpret: bool) -> tuple[jax.Array
     result = plgpu.ShapeDtypeStruct(counts.shape, counts.dtype, PER_THREAD)
 
     @plgpu.inline_mgpu(arg_types=(PER_THREAD, plgpu.RefType()), return_type=(result, result))
-    def scan(_: Any, counts: Any, scratch: Any) -> tuple[Any, Any]:
-        total = vector.extract(counts.registers.item(), [], [0])
+    def scan(
+        _: LaunchContext, counts: FragmentedArray, scratch: ir.Value
+    ) -> tuple[FragmentedArray, FragmentedArray]:
+        # Within the warp. Lanes that differ in a bit join their halves, and the upper half's lanes
+        # count the lower half as before them.
+        total = element(counts.registers.item())
         before = like(total, 0)
-        for bit in range(5):  # Lanes that differ in this bit join their halves.
-            other = utils.shfl_bfly(total, 1 << bit)
-            before = arith.addi(before, arith.muli(other, thread_bits(bit, 1)))
-            total = arith.addi(total, other)
+        for bit in range(5):
+            other_half = utils.shfl_bfly(total, 1 << bit)
+            before = arith.addi(before, arith.muli(other_half, thread_bits(bit, 1)))
+            total = arith.addi(total, other_half)
 
-        warp, start = thread_bits(5, 2), start_of(scratch, 32)
-        is_first_lane = _is(thread_bits(0, 5), 0)
+        # Every thread gets all four warps' totals.
+        warp = my_warp()
+        start = shared_address(scratch)
+        is_first_lane = is_equal(thread_bits(0, 5), 0)
         store = "st.shared.b32 [$0], $1;"
         utils.inline_ptx(store, advance(start, warp, 4), total, predicate=is_first_lane)
         utils.warpgroup_barrier()
@@ -86,65 +102,86 @@ def running(counts: jax.Array, scratch: Ref, interpret: bool) -> tuple[jax.Array
         )
         utils.warpgroup_barrier()
 
-        for other, theirs in enumerate(totals[:-1]):
-            is_earlier = arith.cmpi(arith.CmpIPredicate.ugt, warp, like(warp, other))
+        for other_warp, theirs in enumerate(totals[:-1]):
+            is_earlier = arith.cmpi(arith.CmpIPredicate.ugt, warp, like(warp, other_warp))
             before = arith.addi(before, arith.select(is_earlier, theirs, like(theirs, 0)))
         return _as(counts, [before]), _as(counts, [functools.reduce(arith.addi, totals)])
 
     return scan(counts, scratch)
 
 
-def plus_own_columns(shares: jax.Array, x: jax.Array, interpret: bool) -> jax.Array:
-    """Adds to each thread's share [rows] of a row's sum the columns of `x` that it holds.
+def max_of_neighbours(x: jax.Array, count: int, interpret: bool) -> jax.Array:
+    """In [rows, columns], each run of 2, 4 or 8 columns becomes its maximum. A NaN survives."""
+    if interpret:
+        return jnp.repeat(x.reshape(len(x), -1, count).max(axis=2), count, axis=1)
+    result = plgpu.ShapeDtypeStruct(x.shape, x.dtype, MATRIX)
 
-    A row lies in four threads. Their shares differ, and `joined` adds them up: so a loop needs no
-    shuffle, whose latency nothing would hide.
+    @plgpu.inline_mgpu(arg_types=(MATRIX,), return_type=result)
+    def maxima(_: LaunchContext, x: FragmentedArray) -> FragmentedArray:
+        # A thread holds two neighbouring columns, and four neighbouring lanes hold eight.
+        pairs = []
+        for pair in x.registers.flat:
+            top = arith.maximumf(element(pair, 0), element(pair, 1))
+            top = _over_lanes(top, _SAME_ROW[: count // 4], arith.maximumf)
+            pairs.append(vector.broadcast(pair.type, top))
+        return compat.with_registers(x, pairs)
+
+    return maxima(x)
+
+
+def plus_own_columns(partials: jax.Array, x: jax.Array, interpret: bool) -> jax.Array:
+    """Adds to each thread's *partial* sums [rows] the columns of `x` that it holds.
+
+    A row lies in four threads. Their partial sums differ, and `joined` adds them up: so a loop
+    needs no shuffle, whose latency nothing would hide.
     """
     if interpret:
-        return shares + x.sum(axis=1)
-    result = plgpu.ShapeDtypeStruct(shares.shape, shares.dtype, PER_ROW)
+        return partials + x.sum(axis=1)
+    result = plgpu.ShapeDtypeStruct(partials.shape, partials.dtype, PER_ROW)
 
-    add = plgpu.inline_mgpu(arg_types=(PER_ROW, MATRIX), return_type=result)
-    return add(lambda _, shares, x: shares + own_columns(x, shares))(shares, x)
+    @plgpu.inline_mgpu(arg_types=(PER_ROW, MATRIX), return_type=result)
+    def add(_: LaunchContext, partials: FragmentedArray, x: FragmentedArray) -> FragmentedArray:
+        return partials + own_columns(x, partials)
 
-
-def own_columns(x: Any, per_row: Any) -> Any:
-    """In inline code: each thread's sum of its own columns of `x`, in an array like `per_row`."""
-    registers = x.registers.reshape(x.shape[0] // WGMMA_ROWS, -1, 2)
-    totals = []
-    for strip, half in np.ndindex(len(registers), 2):
-        pair = functools.reduce(arith.addf, registers[strip, :, half])
-        totals.append(arith.addf(*(vector.extract(pair, [], [i]) for i in range(2))))
-    return _as(per_row, totals)
+    return add(partials, x)
 
 
-def joined(shares: jax.Array, interpret: bool) -> jax.Array:
+def joined(partials: jax.Array, interpret: bool) -> jax.Array:
     """The rows' sums, from what `plus_own_columns` has added up."""
     if interpret:
-        return shares
-    result = plgpu.ShapeDtypeStruct(shares.shape, shares.dtype, PER_ROW)
+        return partials
+    result = plgpu.ShapeDtypeStruct(partials.shape, partials.dtype, PER_ROW)
 
-    join = plgpu.inline_mgpu(arg_types=(PER_ROW,), return_type=result)
-    return join(lambda _, shares: over_rows(shares, arith.addf))(shares)
+    @plgpu.inline_mgpu(arg_types=(PER_ROW,), return_type=result)
+    def join(_: LaunchContext, partials: FragmentedArray) -> FragmentedArray:
+        return over_rows(partials, arith.addf)
 
-
-def over_rows(shares: Any, combine: Any) -> Any:
-    """In inline code: combines the shares of the four threads of each row."""
-    each = (vector.extract(share, [], [0]) for share in shares.registers.flat)
-    return _as(shares, [_over_lanes(share, (1, 2), combine) for share in each])
+    return join(partials)
 
 
-def _over_lanes(value: Any, distances: tuple[int, ...], combine: Any = arith.addf) -> Any:
-    for distance in distances:
-        value = combine(value, utils.shfl_bfly(value, distance))
+def own_columns(x: FragmentedArray, per_row: FragmentedArray) -> FragmentedArray:
+    """In inline code: each thread's sum of its own columns of `x`, in an array like `per_row`."""
+    pairs = pairs_of(x)
+    partials = []
+    for strip, half in np.ndindex(len(pairs), 2):
+        pair = functools.reduce(arith.addf, pairs[strip, :, half])
+        partials.append(arith.addf(element(pair, 0), element(pair, 1)))
+    return _as(per_row, partials)
+
+
+def over_rows(partials: FragmentedArray, combine: _Combine) -> FragmentedArray:
+    """In inline code: combines the partial results of the four threads of each row."""
+    return _as(partials, [_over_lanes(x, _SAME_ROW, combine) for x in elements(partials)])
+
+
+def _over_lanes(value: ir.Value, bits: Sequence[int], combine: _Combine) -> ir.Value:
+    """Combines the values of the lanes whose numbers differ in `bits`. Each gets the result."""
+    for bit in bits:
+        value = combine(value, utils.shfl_bfly(value, bit))
     return value
 
 
-def _is(value: Any, constant: int) -> Any:
-    return arith.cmpi(arith.CmpIPredicate.eq, value, like(value, constant))
-
-
-def _as(array: Any, scalars: list[Any]) -> Any:
-    """An array like one whose registers hold a scalar each."""
-    kind = array.registers.flat[0].type
-    return compat.with_registers(array, np.array([vector.broadcast(kind, x) for x in scalars]))
+def _as(array: FragmentedArray, scalars: Sequence[ir.Value]) -> FragmentedArray:
+    """An array like one whose registers hold one element each."""
+    register_type = array.registers.flat[0].type
+    return compat.with_registers(array, [vector.broadcast(register_type, x) for x in scalars])

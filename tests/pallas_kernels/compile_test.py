@@ -96,7 +96,7 @@ def featured_kernels_for(gpu, name, head_dims):
         driver = backends.named(name).configured()
 
         def run(operands, residuals, sums):
-            cap = None if operands.lows is None else 30.0
+            cap = None if operands.first_entries is None else 30.0
             settings = {"step": 4, "scale": 0.1, "cap": cap, "options": driver.options}
             found = [driver.kernels.attend_lists(operands, **settings)] if cap else []
             if name == "mosaic":
