@@ -1,13 +1,13 @@
 """The time for one generated token, after a synthetic cache."""
 
 import contextlib
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from anchor_jax.bench import measure
+from anchor_jax.bench.rows import Row
 from anchor_jax.cache.kv_cache import KVCache
 from anchor_jax.models import Llama
 from anchor_jax.models.decoder import long_rope
@@ -23,29 +23,31 @@ _STEPS = 8
 _MOST_BYTES = 1 << 30  # Of the array that measures the bandwidth. No cache holds as much.
 
 
-def run(
-    model: Llama, name: str, context: int, repeats: int, torch_python: str | None
-) -> dict[str, Any]:
+def run(model: Llama, name: str, context: int, repeats: int, torch_python: str | None) -> Row:
     """One row of results. The last of the timed tokens makes the context that long."""
     prompts.check_fits(model.config, context)
     if context <= _STEPS:
         raise ValueError(f"--decode times {_STEPS} tokens, so --tokens must be more, got {context}")
-    dense, before = model.with_attention(None), context - _STEPS
-    shape = caches.shape_for(model.config, 1, context)
+    dense = model.with_attention(None)
+    before = context - _STEPS  # The keys that the cache starts with.
+    shape = caches.shape_for(model.config, 1, context)  # The layers come first.
     # All layers alike: a long cache has 2**32 entries, and drawing them takes as much room again.
     drawn = (jax.random.normal(jax.random.key(seed), shape[1:], model.dtype) for seed in range(2))
-    stores = [jnp.broadcast_to(layer, shape) for layer in drawn]
-    greedy, seen = Sampling.checked(), np.zeros((1, model.config.vocab_size), bool)
+    keys, values = (jnp.broadcast_to(layer, shape) for layer in drawn)
+    greedy = Sampling.checked()
+    seen = np.zeros((1, model.config.vocab_size), bool)  # [B, V]
     switch = model.config.rope.switch
 
     def ours() -> float:
+        nonlocal keys, values  # A step consumes them, so the next run takes those that it leaves.
         cache = KVCache(
-            stores[0],
-            stores[1],
+            keys,
+            values,
             jnp.array([before], jnp.int32),
             switch and long_rope.empty(1, switch),
         )
-        token, clock = np.zeros(1, np.int32), progress.Stopwatch()
+        token = np.zeros(1, np.int32)
+        clock = progress.Stopwatch()
         for step in range(_STEPS):
             latest, cache = decode_step(
                 dense, token, np.ones(1, np.int32), cache, greedy, step, seen
@@ -53,7 +55,7 @@ def run(
             token, _ = jax.device_get(latest)  # As `stream` does.
             if token[0] < 0:
                 raise FloatingPointError("decoding's logits are not finite, so it gets no figure")
-        stores[:] = cache.keys, cache.values
+        keys, values = cache.keys, cache.values
         return clock.seconds
 
     with progress.stage("Compiling"):
@@ -64,20 +66,27 @@ def run(
             job = ("decoding", name, before, _STEPS, model.dtype.name)
             timers["transformers"] = stack.enter_context(measure.torch_timer(torch_python, *job))
         seconds = {name: x / _STEPS for name, x in measure.medians(timers, repeats).items()}
-    row = {"tokens": context, "inputs": "synthetic cache", "seconds": seconds.pop("ours")}
-    size = bytes_to_read(model, context)
-    speed = measure.bandwidth(min(size, _MOST_BYTES), repeats)
-    reading = {"read_bytes": size, "bytes_per_second": speed, "read_seconds": size / speed}
-    return row | {"baseline_seconds": seconds} | reading
+    read_bytes = bytes_to_read(model, context)
+    speed = measure.bandwidth(min(read_bytes, _MOST_BYTES), repeats)
+    return {
+        "tokens": context,
+        "inputs": "synthetic cache",
+        "seconds": seconds.pop("ours"),
+        "baseline_seconds": seconds,
+        "read_bytes": read_bytes,
+        "bytes_per_second": speed,
+        "read_seconds": read_bytes / speed,
+    }
 
 
 def bytes_to_read(model: Llama, context: int) -> int:
     """The least that a token needs: the weights that it uses, and what it sees of the cache."""
 
-    def size(tree: Any) -> int:
+    def size(tree: object) -> int:
         return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
-    config, mlp = model.config, model.layers.mlp
+    config = model.config
+    mlp = model.layers.mlp
     weights = size(model) - (0 if model.lm_head is None else size(model.embed_tokens))
     if isinstance(mlp, Experts):
         an_expert = size((mlp.gate_proj, mlp.up_proj, mlp.down_proj)) // mlp.count

@@ -12,11 +12,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 
+from anchor_jax.bench.rows import Row
 from anchor_jax.core.geometry import ceil_div
 from anchor_jax.models.runtime.compiling import ModelJit
 from anchor_jax.selection.config import AnchorConfig, at_nats
@@ -28,27 +29,27 @@ _BURST_SECONDS = 0.1
 type Timer = Callable[[], float]  # Runs something once, and returns its seconds.
 
 
-class Program:
+class Program[Result]:
     """A compiled function with its arguments. Calling it is a `Timer`.
 
     If a run takes over `hang_seconds`, the process ends: nothing else stops a kernel that hangs.
     """
 
     def __init__(
-        self, function: Callable[..., Any], *arguments: Any, hang_seconds: float | None = None
+        self, function: Callable[..., Result], *arguments: object, hang_seconds: float | None = None
     ) -> None:
         self._arguments = jax.block_until_ready(jax.device_put(arguments))
         jitted = function if isinstance(function, ModelJit) else jax.jit(function)
         self._compiled = jitted.lower(*arguments).compile()
         self._hang_seconds = hang_seconds
 
-    def on(self, *arguments: Any) -> "Program":
+    def on(self, *arguments: object) -> Self:
         """With other arrays of the same types."""
         other = copy.copy(self)
         other._arguments = jax.block_until_ready(arguments)
         return other
 
-    def result(self) -> Any:
+    def result(self) -> Result:
         with _ending_after(self._hang_seconds):
             return jax.block_until_ready(self._compiled(*self._arguments))
 
@@ -67,7 +68,7 @@ class Program:
             jax.block_until_ready(self._compiled(*self._arguments))
             return clock.seconds / runs
 
-    def memory(self) -> dict[str, int]:
+    def memory(self) -> Row:
         return memory_of(self._compiled)
 
 
@@ -88,8 +89,9 @@ def _ending_after(seconds: float | None) -> Iterator[None]:
 @contextlib.contextmanager
 def torch_timer(python: str, *arguments: object) -> Iterator[Timer]:
     """A function of `torch_baseline.py`, by its name and arguments, in another Python."""
-    script, pipe = Path(__file__).with_name("torch_baseline.py"), subprocess.PIPE
+    script = Path(__file__).with_name("torch_baseline.py")
     command = [python, "-I", str(script), *map(str, arguments)]
+    pipe = subprocess.PIPE
     with (
         tempfile.TemporaryFile() as errors,
         subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=errors, bufsize=0) as child,
@@ -108,9 +110,10 @@ def torch_timer(python: str, *arguments: object) -> Iterator[Timer]:
         yield once
 
 
-def memory_of(compiled: jax.stages.Compiled) -> dict[str, int]:
+def memory_of(compiled: jax.stages.Compiled) -> Row:
     """From the compiler's buffer assignment."""
-    sizes: Any = compiled.memory_analysis()
+    sizes = compiled.memory_analysis()
+    assert sizes is not None
     held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
     temporary = sizes.temp_size_in_bytes
     return {"peak_bytes": held + temporary, "temporary_bytes": temporary}
@@ -145,19 +148,19 @@ def bandwidth(size: int, repeats: int) -> float:
     return array.nbytes / min(seconds["sum"], seconds["rewrite"] / 2)
 
 
-def speedups(
-    seconds: float, baselines: dict[str, float], density: float | None = None
-) -> dict[str, Any]:
+def speedups(seconds: float, baselines: dict[str, float], density: float | None = None) -> Row:
     """Against the fastest baseline. The share of the limit only means something for the op."""
     fastest = min(baselines, key=lambda name: baselines[name])
     speedup = baselines[fastest] / seconds
-    row = {
+    row: Row = {
         "seconds": seconds,
         "baseline_seconds": baselines,
         "baseline": fastest,
         "speedup": speedup,
     }
-    return row if density is None else row | {"share_of_limit": speedup * density}
+    if density is not None:
+        row["share_of_limit"] = speedup * density
+    return row
 
 
 def setting_for(
@@ -183,6 +186,9 @@ def search(
         reached = reach(middle)
         if abs(reached / density - 1) < tolerance:
             return middle
-        sparse, dense = (middle, dense) if reached < density else (sparse, middle)
+        if reached < density:
+            sparse = middle
+        else:
+            dense = middle
     progress.note(f"Density {density} is out of reach here; the nearest is {reached:.3f}.")
     return middle

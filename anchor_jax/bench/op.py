@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from anchor_jax.backends import Backend
 from anchor_jax.backends.tasks import Select
 from anchor_jax.bench import measure
 from anchor_jax.bench.measure import Program, Timer
+from anchor_jax.bench.rows import Row
 from anchor_jax.core.mask import Mask
 from anchor_jax.core.stripes import Stripes
 from anchor_jax.op import dense
@@ -48,6 +50,12 @@ GPU_CASES = (
 CPU_CASES = (Case(8192, 0.34, 9, 3, 64), Case(32768, 0.11, 4, 1, 128))
 
 
+class _Inputs(NamedTuple):
+    query: jax.Array  # [1, T, N, D]
+    key: jax.Array  # [1, T, K, D]
+    value: jax.Array  # [1, T, K, D]
+
+
 def run(
     case: Case,
     config: AnchorConfig,
@@ -58,105 +66,198 @@ def run(
     only: Literal["op", "attention"] | None = None,
     fit_inputs: bool = False,
     backward: bool = False,
-) -> dict[str, Any]:
-    """One row of results.
+) -> Row:
+    """One row of results. A wrong answer gets none: sampled rows are checked first.
 
     The case's density is reached by the config's theta or budget. With `fit_inputs` the config
     stays as it is and the inputs change instead, and a budget is timed with a theta beside it.
     `only` times nothing but the op and its baseline, or nothing but attention on given stripes.
     """
     shape = (1, case.tokens, case.heads, case.head_dim)
-    arrays = striped_inputs(0, shape, case.kv_heads, dtype, config.step)
+    inputs = _Inputs(*striped_inputs(0, shape, case.kv_heads, dtype, config.step))
+    bench = _Bench(case, inputs, implementation, repeats, torch_python)
 
-    hang_seconds = _hang_seconds(case) if implementation.has_kernels else None
-    program = functools.partial(Program, hang_seconds=hang_seconds)
-
-    def stripes_for(config: AnchorConfig, query: jax.Array, key: jax.Array) -> Stripes:
-        return select_stripes(query, key, config=config, implementation=implementation)
-
-    def fitted(config: AnchorConfig, density: float) -> AnchorConfig:
-        return measure.setting_for(
-            density, config, lambda x: float(stripes_for(x, *arrays[:2]).density.mean())
-        )
-
-    def density_with_sink(nats: float) -> float:
-        return float(selection.on(*with_sink(*arrays, nats)[:2]).result().density.mean())
-
-    def attention(config: AnchorConfig, given: Stripes | None) -> Program:
-        op = functools.partial(anchor_attention, config=config, implementation=implementation)
-        return program(lambda q, k, v, given: op(q, k, v, stripes=given), *arrays, given)
-
-    beside: dict[str, Timer] = {}
     with progress.stage(f"Preparing {case.tokens:,} tokens"):
         if case.density is not None and not fit_inputs:
-            config = fitted(config, case.density)
-        selection = program(functools.partial(stripes_for, config), *arrays[:2])
+            config = bench.fitted_config(config, case.density)
+        selection = bench.selection(config)
         if case.density is not None and fit_inputs:
-            nats = _FLAT
-            if case.density < 1:
-                nats = measure.search(case.density, 32, _FLAT, density_with_sink)
-            arrays = with_sink(*arrays, nats)
-            selection = selection.on(*arrays[:2])
-        (query, key, _), stripes = arrays, selection.result()
-        main = attention(config, stripes if only == "attention" else None)
-        error = verify.verify_samples(arrays, main.result(), stripes, config)
+            bench = bench.with_fitted_inputs(selection, case.density)
+            selection = selection.on(bench.inputs.query, bench.inputs.key)
+        stripes = selection.result()
+        ours = bench.checked(config, stripes, is_given=only == "attention")
+
+        by_theta = None
         if fit_inputs and case.density and config.budget and not (only or backward):
-            by_theta = fitted(dataclasses.replace(config, theta=0.0, budget=None), case.density)
-            beside["theta"] = theta_op = attention(by_theta, None)
-            theta_stripes = stripes_for(by_theta, query, key)
-            verify.verify_samples(arrays, theta_op.result(), theta_stripes, by_theta)
-    density = float(stripes.density.mean())
-    row = dataclasses.asdict(case) | {
+            any_theta = dataclasses.replace(config, theta=0.0, budget=None)
+            theta_config = bench.fitted_config(any_theta, case.density)
+            by_theta = bench.checked(theta_config, bench.stripes(theta_config))
+
+    row: Row = {
+        "tokens": case.tokens,
+        "density": ours.density,
+        "heads": case.heads,
+        "kv_heads": case.kv_heads,
+        "head_dim": case.head_dim,
         "inputs": "synthetic",
         "config": dataclasses.asdict(config),
-        "density": density,
-        "sampled_error": error,
+        "sampled_error": ours.error,
     }
     if only == "attention":
-        return row | {"seconds": measure.medians({"attention": main}, repeats)["attention"]}
-
+        row["seconds"] = measure.medians({"attention": ours.program}, repeats)["attention"]
+        return row
     if backward:
-        return row | _with_gradients(
-            case, arrays, config, implementation, density, repeats, torch_python
-        )
+        return row | bench.time_both_passes(ours)
+    stages = {} if only else bench.stages(config, selection, stripes)
+    return row | bench.time_forward(ours, by_theta, stages)
 
-    whole = Mask.causal(np.array([case.tokens], np.int32))
-    with contextlib.ExitStack() as stack:
-        baselines: dict[str, Timer] = {
-            "cudnn" if dense.has_cudnn(dtype, case.head_dim) else "dense": Program(
-                functools.partial(dense.dense_attention, mask=whole),
-                *arrays,
+
+class _Checked(NamedTuple):
+    """The op under one config, whose sampled rows were right."""
+
+    config: AnchorConfig
+    program: Program[jax.Array]
+    density: float
+    error: float
+
+
+@dataclasses.dataclass(frozen=True)
+class _Bench:
+    """The programs of one case on one backend, and their timing."""
+
+    case: Case
+    inputs: _Inputs
+    backend: Backend
+    repeats: int
+    torch_python: str | None
+
+    def stripes(self, config: AnchorConfig) -> Stripes:
+        query, key, _ = self.inputs
+        return select_stripes(query, key, config=config, implementation=self.backend)
+
+    def selection(self, config: AnchorConfig) -> Program[Stripes]:
+        select = functools.partial(select_stripes, config=config, implementation=self.backend)
+        return self._program(select, self.inputs.query, self.inputs.key)
+
+    def attention(self, config: AnchorConfig, given: Stripes | None) -> Program[jax.Array]:
+        """On the `given` stripes; or with None the whole op, which selects its own."""
+
+        def op(inputs: _Inputs, given: Stripes | None) -> jax.Array:
+            return anchor_attention(
+                *inputs, config=config, implementation=self.backend, stripes=given
             )
+
+        return self._program(op, self.inputs, given)
+
+    def checked(self, config: AnchorConfig, stripes: Stripes, is_given: bool = False) -> _Checked:
+        """`stripes` are those that the config selects. The op is spared that if it `is_given`."""
+        program = self.attention(config, stripes if is_given else None)
+        error = verify.verify_samples(self.inputs, program.result(), stripes, config)
+        return _Checked(config, program, float(stripes.density.mean()), error)
+
+    def fitted_config(self, config: AnchorConfig, density: float) -> AnchorConfig:
+        return measure.setting_for(density, config, lambda x: float(self.stripes(x).density.mean()))
+
+    def with_fitted_inputs(self, selection: Program[Stripes], density: float) -> "_Bench":
+        """Raises the sink's score until `selection` gives the density."""
+
+        def reached(nats: float) -> float:
+            query, key, _ = with_sink(*self.inputs, nats)
+            return float(selection.on(query, key).result().density.mean())
+
+        nats = _FLAT
+        if density < 1:
+            nats = measure.search(density, sparse=32, dense=_FLAT, reach=reached)
+        return dataclasses.replace(self, inputs=_Inputs(*with_sink(*self.inputs, nats)))
+
+    def stages(
+        self, config: AnchorConfig, selection: Program[Stripes], stripes: Stripes
+    ) -> dict[str, Timer]:
+        query, key, _ = self.inputs
+        anchors = functools.partial(self.backend.anchors, plan=plan_for(query, self._mask, config))
+        task = Select(query, key, self._mask, jnp.zeros((1, self.case.heads)))
+        return {
+            "anchor": self._program(anchors, task),
+            "anchor and selection": selection,
+            "attention": self.attention(config, stripes),
         }
-        if torch_python is not None:
-            sizes = (case.tokens, case.heads, case.kv_heads, case.head_dim)
-            baselines["torch"] = stack.enter_context(
-                measure.torch_timer(torch_python, "attention", *sizes, dtype.name)
+
+    def time_forward(
+        self, ours: _Checked, by_theta: _Checked | None, stages: dict[str, Timer]
+    ) -> Row:
+        case = self.case
+        timers: dict[str, Timer] = {"op": ours.program}
+        if by_theta is not None:
+            timers["theta"] = by_theta.program
+        baseline = Program(functools.partial(dense.dense_attention, mask=self._mask), *self.inputs)
+        baselines: dict[str, Timer] = {"cudnn" if self._has_cudnn else "dense": baseline}
+        with contextlib.ExitStack() as stack:
+            baselines |= self._torch(stack, "attention")
+            seconds = measure.medians(timers | baselines | stages, self.repeats)
+        dense_seconds = {name: seconds[name] for name in baselines}
+
+        row: Row = {}
+        if by_theta is not None:
+            row["with_theta"] = {
+                "theta": by_theta.config.theta,
+                "density": by_theta.density,
+                "seconds": seconds["theta"],
+                "speedup": min(dense_seconds.values()) / seconds["theta"],
+            }
+        if stages:
+            row["stage_seconds"] = {name: seconds[name] for name in stages}
+        row |= measure.speedups(seconds["op"], dense_seconds, ours.density)
+        # A pair takes a multiplication and an addition for each of D entries, in two matmuls.
+        pairs = ours.density * case.heads * case.tokens * (case.tokens + 1) / 2
+        row["tflops"] = 4 * case.head_dim * pairs / seconds["op"] / 1e12
+        return row | ours.program.memory()
+
+    def time_both_passes(self, ours: _Checked) -> Row:
+        """The forward and the backward pass together."""
+        query = self.inputs.query
+        d_out = jax.random.normal(jax.random.key(0), query.shape, query.dtype)
+
+        def both_passes(op: Callable[..., jax.Array]) -> Program[tuple[jax.Array, ...]]:
+            return Program(lambda d_out, *x: jax.vjp(op, *x)[1](d_out), d_out, *self.inputs)
+
+        def our_op(config: AnchorConfig) -> Callable[..., jax.Array]:
+            # Looking ahead gives the stripes whose density was measured.
+            return functools.partial(
+                anchor_attention, config=config, implementation=self.backend, lookahead=True
             )
-        stages: dict[str, Timer] = {}
-        if only is None:
-            stages["anchor"] = program(
-                functools.partial(implementation.anchors, plan=plan_for(query, whole, config)),
-                Select(query, key, whole, jnp.zeros((1, case.heads))),
-            )
-            stages |= {"anchor and selection": selection, "attention": attention(config, stripes)}
-        seconds = measure.medians({"op": main, **beside, **baselines, **stages}, repeats)
-    pairs = density * case.heads * case.tokens * (case.tokens + 1) / 2
-    dense_seconds = {name: seconds[name] for name in baselines}
-    if beside:
-        row["with_theta"] = {
-            "theta": by_theta.theta,
-            "density": float(theta_stripes.density.mean()),
-            "seconds": seconds["theta"],
-            "speedup": min(dense_seconds.values()) / seconds["theta"],
-        }
-    if stages:
-        row["stage_seconds"] = {name: seconds[name] for name in stages}
-    return row | {
-        **measure.speedups(seconds["op"], dense_seconds, density),
-        "tflops": 4 * case.head_dim * pairs / seconds["op"] / 1e12,
-        **main.memory(),
-    }
+
+        program = both_passes(our_op(ours.config))
+        timers: dict[str, Timer] = {"op": program}
+        if self._has_cudnn:
+            timers["cudnn"] = both_passes(dense.cudnn_attention)
+        else:
+            timers["dense"] = both_passes(our_op(dense.EVERYTHING))
+        with contextlib.ExitStack() as stack:
+            seconds = measure.medians(timers | self._torch(stack, "gradients"), self.repeats)
+        speedups = measure.speedups(seconds.pop("op"), seconds, ours.density)
+        return {"passes": "forward and backward", **speedups, **program.memory()}
+
+    @property
+    def _mask(self) -> Mask:
+        return Mask.causal(np.array([self.case.tokens], np.int32))
+
+    @property
+    def _has_cudnn(self) -> bool:
+        return dense.has_cudnn(self.inputs.query.dtype, self.case.head_dim)
+
+    def _program[T](self, function: Callable[..., T], *arguments: object) -> Program[T]:
+        hang_seconds = _hang_seconds(self.case) if self.backend.has_kernels else None
+        return Program(function, *arguments, hang_seconds=hang_seconds)
+
+    def _torch(self, stack: contextlib.ExitStack, function: str) -> dict[str, Timer]:
+        """PyTorch's timer, if one was asked for. Its process lasts as long as `stack`."""
+        if self.torch_python is None:
+            return {}
+        case = self.case
+        sizes = (case.tokens, case.heads, case.kv_heads, case.head_dim)
+        dtype = self.inputs.query.dtype.name
+        timer = measure.torch_timer(self.torch_python, function, *sizes, dtype)
+        return {"torch": stack.enter_context(timer)}
 
 
 def _hang_seconds(case: Case) -> float:
@@ -164,38 +265,3 @@ def _hang_seconds(case: Case) -> float:
         return x.tokens**2 * x.heads * x.head_dim
 
     return _HANG_SECONDS * max(1, work(case) / work(GPU_CASES[0]))
-
-
-def _with_gradients(
-    case: Case,
-    arrays: tuple[jax.Array, ...],
-    config: AnchorConfig,
-    implementation: Backend,
-    density: float,
-    repeats: int,
-    torch_python: str | None,
-) -> dict[str, Any]:
-    """The forward and the backward pass together."""
-    dtype = arrays[0].dtype
-    d_out = jax.random.normal(jax.random.key(0), arrays[0].shape, dtype)
-
-    def both(op: Any) -> Program:
-        return Program(lambda d_out, *x: jax.vjp(op, *x)[1](d_out), d_out, *arrays)
-
-    def ours(config: AnchorConfig) -> Program:
-        op = functools.partial(anchor_attention, config=config, implementation=implementation)
-        return both(functools.partial(op, lookahead=True))  # The stripes that have this `density`.
-
-    main = ours(config)
-    with contextlib.ExitStack() as stack:
-        if dense.has_cudnn(dtype, case.head_dim):
-            baselines: dict[str, Timer] = {"cudnn": both(dense.cudnn_attention)}
-        else:
-            baselines = {"dense": ours(dense.EVERYTHING)}
-        if torch_python is not None:
-            sizes = (case.tokens, case.heads, case.kv_heads, case.head_dim)
-            timer = measure.torch_timer(torch_python, "gradients", *sizes, dtype.name)
-            baselines["torch"] = stack.enter_context(timer)
-        seconds = measure.medians({"op": main, **baselines}, repeats)
-    found = measure.speedups(seconds.pop("op"), seconds, density)
-    return {"passes": "forward and backward", **found, **main.memory()}

@@ -1,8 +1,8 @@
 """The time to the first token of a first and of a second question about one document."""
 
 import statistics
-from typing import Any
 
+from anchor_jax.bench.rows import Row
 from anchor_jax.models import Conversation, Llama, Tokenizer
 from anchor_jax.system import progress
 
@@ -10,7 +10,7 @@ DOCUMENT_TOKENS = 6000
 _QUESTIONS = ("What is this document about?", "Name one statement that it describes.")
 
 
-def run(model: Llama, tokenizer: Tokenizer, tokens: list[int], repeats: int) -> dict[str, Any]:
+def run(model: Llama, tokenizer: Tokenizer, tokens: list[int], repeats: int) -> Row:
     """One row of results. Each answer has up to 16 tokens, and a first round compiles."""
     seconds: list[list[float]] = [[] for _ in _QUESTIONS]
     for _ in progress.bar(range(1 + repeats), "Timing"):

@@ -40,7 +40,8 @@ LLAMA_8B = {
 }
 _FIRST_TOKEN = 0
 # Entries of the hidden state that no layer changes: 1 for every token, and 1 for the first alone.
-_ALWAYS, _IS_FIRST = 0, 1
+_ALWAYS = 0
+_IS_FIRST = 1
 _SINK_QUERY = 4.0
 
 
@@ -49,10 +50,11 @@ def model(
 ) -> Llama:
     """Its hidden states stay near unit size, so that all its layers have about the same density."""
     made = Llama(config, implementation=implementation, mesh=mesh, dtype=dtype, rngs=nnx.Rngs(0))
-    attention, entries = made.layers.self_attn, np.arange(config.hidden_size)
+    attention = made.layers.self_attn
+    entries = np.arange(config.hidden_size)
     is_free = (entries != _ALWAYS) & (entries != _IS_FIRST)
 
-    embeddings = made.embed_tokens[...] * math.sqrt(config.hidden_size)
+    embeddings = made.embed_tokens[...] * math.sqrt(config.hidden_size)  # [V, hidden]
     embeddings = embeddings.at[:, _ALWAYS].set(1).at[:, _IS_FIRST].set(0)
     made.embed_tokens[...] = embeddings.at[_FIRST_TOKEN, _IS_FIRST].set(1)
     for branch in (attention.out, made.layers.mlp.down_proj):
@@ -69,17 +71,19 @@ def tokens(config: LlamaConfig, count: int) -> np.ndarray:
 
 def with_sink(base: Llama, nats: float) -> Llama:
     """A `model` in which every row scores the first of `tokens` about `nats` higher."""
-    config, changed = base.config, jax.tree.map(lambda x: x, base)
-    attention, size = changed.layers.self_attn, config.head_dim
+    config = base.config
+    size = config.head_dim
+    changed = jax.tree.map(lambda x: x, base)  # New variables around the same arrays.
+    attention = changed.layers.self_attn
     # Heads differ by up to a nat either way, which also hides the steps of a 16-bit weight.
     shape = (config.num_hidden_layers, config.num_key_value_heads)
-    by_head = nats + np.random.default_rng(0).uniform(-1, 1, shape)
+    by_head = nats + np.random.default_rng(0).uniform(-1, 1, shape)  # [L, K]
     for linear, entry, factor in (
         (attention.query, _ALWAYS, np.array(_SINK_QUERY)),
         (attention.key, _IS_FIRST, by_head * math.sqrt(size) / _SINK_QUERY),
     ):
         slowest = np.s_[size - 1 :: size]  # RoPE hardly turns a head's last entry.
-        weight = linear.weight[...].at[:, slowest].set(0)
+        weight = linear.weight[...].at[:, slowest].set(0)  # [L, heads * D, hidden]
         linear.weight[...] = weight.at[:, slowest, entry].set(factor.astype(weight.dtype))
     return changed
 
@@ -91,4 +95,5 @@ def with_density(base: Llama, prompt: np.ndarray, density: float) -> Llama:
         return float(whole_prefill(with_sink(base, nats), prompt, None)[1].mean())
 
     with progress.stage(f"Finding the weights for density {density}"):
-        return with_sink(base, measure.search(density, 36, 0, reached, tolerance=0.03))
+        nats = measure.search(density, sparse=36, dense=0, reach=reached, tolerance=0.03)
+        return with_sink(base, nats)

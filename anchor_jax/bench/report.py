@@ -1,27 +1,31 @@
 """The benchmark's rows, as a table and as a plot."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+from anchor_jax.bench.rows import Row
 from anchor_jax.system import plotting
 
 
-def table(rows: list[dict[str, Any]]) -> list[list[str]]:
+def table(rows: Sequence[Row]) -> list[list[str]]:
     """A column for each row of results."""
     columns = [_cells(row) for row in rows]
     names = dict.fromkeys(name for column in columns for name in column)
     return [[name, *(column.get(name, "") for column in columns)] for name in names]
 
 
-def decoding_table(rows: list[dict[str, Any]]) -> list[list[str]]:
+def decoding_table(rows: Sequence[Row]) -> list[list[str]]:
+    def a_token(seconds: float) -> str:
+        return f"{seconds * 1e3:,.1f} ms a token"
+
     times = [{"anchor-jax": row["seconds"], **row["baseline_seconds"]} for row in rows]
     head = ["context (synthetic)", *(f"{row['tokens']:,}" for row in rows)]
-    lines = [[x, *(f"{t[x] * 1e3:,.1f} ms a token" for t in times)] for x in times[0]]
-    reading = (f"{row['read_seconds'] * 1e3:,.1f} ms a token" for row in rows)
+    lines = [[name, *(a_token(column[name]) for column in times)] for name in times[0]]
+    reading = (a_token(row["read_seconds"]) for row in rows)
     return [head, *lines, ["reading the weights and the cache", *reading]]
 
 
-def plot(rows: list[dict[str, Any]], title: str, path: Path) -> None:
+def plot(rows: Sequence[Row], title: str, path: Path) -> None:
     figure = plotting.figure(8, 1.6 + 0.7 * len(rows))
     axes = figure.subplots()
     labels = [f"{r['tokens']:,} tokens, density {r['density']:.2f}\n{r['inputs']}" for r in rows]
@@ -37,7 +41,7 @@ def plot(rows: list[dict[str, Any]], title: str, path: Path) -> None:
     plotting.save(figure, path)
 
 
-def _cells(row: dict[str, Any]) -> dict[str, str]:
+def _cells(row: Row) -> dict[str, str]:
     def ms(seconds: float) -> str:
         return f"{seconds * 1e3:,.2f} ms"
 
@@ -61,11 +65,10 @@ def _cells(row: dict[str, Any]) -> dict[str, str]:
         ("tflops", "TFLOP/s, attended pairs", "{:.3g}".format),
         ("peak_bytes", "peak memory", lambda x: f"{x / 2**20:,.0f} MiB"),
         ("sampled_error", "error of sampled rows", "{:.1e}".format),
+        ("speedup_over_transformers", "speedup over transformers", "{:.2f}x".format),
     ):
-        if key in row:
-            cells[name] = form(row[key])
-    if "speedup_over_transformers" in row:
-        cells["speedup over transformers"] = f"{row['speedup_over_transformers']:.2f}x"
+        if (value := row.get(key)) is not None:
+            cells[name] = form(value)
     if theta := row.get("with_theta"):
         cells["with a theta"] = ms(theta["seconds"])
         cells["  its density"] = f"{theta['density']:.3f}"

@@ -10,7 +10,9 @@ from typing import Any
 from anchor_jax.bench.op import Case
 from anchor_jax.system import processes
 
-type Result = dict[str, Any]  # It has an `error` unless the step succeeded.
+# The JSON that a step's process printed: a benchmark's `results`, each a `Row`, or a check's
+# `worst_error`. It has an `error` unless the step succeeded.
+type Result = dict[str, Any]
 
 _VERSION = 2
 
@@ -44,7 +46,8 @@ class Log:
     """A JSON Lines file that only grows. `results` has each step's latest under this `setup`."""
 
     def __init__(self, path: Path, setup: dict[str, str]) -> None:
-        self._path, self._header = path, {"version": _VERSION, "setup": setup}
+        self._path = path
+        self._header = {"version": _VERSION, "setup": setup}
         self.results: dict[str, Result] = {}
         saved = path.read_bytes() if path.exists() else b""
         for line in saved.splitlines():

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -50,7 +49,8 @@ def run(folder: Path, implementation: str | None, dtype: np.dtype, seconds: floa
         left = seconds - clock.seconds
         if not waiting or left < _LEAST_SECONDS:
             return so_far
-        step, own_clock = waiting[0], progress.Stopwatch()
+        step = waiting[0]
+        own_clock = progress.Stopwatch()
         with progress.stage(step.name):
             result = step.run(min(step.most_seconds, left))
         if "error" in result and clock.seconds >= seconds:
@@ -86,7 +86,7 @@ def plan(candidates: Sequence[str], dtype: np.dtype, results: Mapping[str, Resul
 
 
 def _after_headline(backend: str, dtype: np.dtype) -> list[Step]:
-    ops = [_op(backend, case) for case in _TARGETS]
+    _, *ops = (_op(backend, case) for case in _TARGETS)  # The first is the headline.
     length = f"--tokens={_HEADLINE.tokens}"
     decoding = Step(
         f"A decoded token, 8B model, {_HEADLINE.tokens:,} tokens",
@@ -102,34 +102,38 @@ def _after_headline(backend: str, dtype: np.dtype) -> list[Step]:
         most_seconds=420,
         target="2.4x",
     )
-    stages = [
-        Step(f"Stages, {_describe(x)}", backend, steps.bench(backend, *steps.flags_of(x)), 240)
-        for x in (_HEADLINE, _SHORT)
-    ]
+    stages = [_stages(backend, case) for case in (_HEADLINE, _SHORT)]
     tilings = sweep.plan(backend, _HEADLINE, dtype, AnchorConfig().step).values()
     return [
-        *ops[1:3],
+        *ops[:2],
         decoding,
         prefill,
         *stages,
-        *ops[3:],
+        *ops[2:],
         *tilings,
         _check("Self-test", backend),
         *(_gradients(backend) if backends.named(backend).has_gradient_kernels else ()),
     ]
 
 
+def _stages(backend: str, case: Case) -> Step:
+    timing = steps.bench(backend, *steps.flags_of(case))
+    return Step(f"Stages, {_describe(case)}", backend, timing, most_seconds=240)
+
+
 def _gradients(backend: str) -> list[Step]:
     both = steps.bench(backend, *steps.flags_of(_HEADLINE), "--backward")
+    title = f"Forward and backward, {_describe(_HEADLINE)}"
     return [
         _check("Self-test, backward", backend, backward=True),
-        Step(f"Forward and backward, {_describe(_HEADLINE)}", backend, both, 240, target="4x"),
+        Step(title, backend, both, most_seconds=240, target="4x"),
     ]
 
 
 def _op(backend: str, case: Case) -> Step:
     timing = steps.bench(backend, *steps.flags_of(case), "--only=op")
-    return Step(f"The op, {_describe(case)}", backend, timing, 170, _TARGETS.get(case, ""))
+    target = _TARGETS.get(case, "")
+    return Step(f"The op, {_describe(case)}", backend, timing, most_seconds=170, target=target)
 
 
 def _with_8b(backend: str, *flags: str) -> Callable[[float], Result]:
@@ -139,7 +143,7 @@ def _with_8b(backend: str, *flags: str) -> Callable[[float], Result]:
     )
 
 
-def _check(title: str, backend: str, **job: Any) -> Step:
+def _check(title: str, backend: str, **job: object) -> Step:
     checking = functools.partial(trial.run, backend, backends.Target.here().gpu, **job)
     return Step(title, backend, checking, most_seconds=240 if "only" in job else 420)
 

@@ -5,13 +5,13 @@ import hashlib
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from jax._src import lib  # JAX has no public way to ask which CUDA it uses.
 
 import anchor_jax
 from anchor_jax import backends, models
 from anchor_jax.backends import toolchain
+from anchor_jax.bench.rows import Row
 from anchor_jax.bench.steps import Result, Step
 from anchor_jax.system import hardware
 from anchor_jax.system.terminal import plain
@@ -67,10 +67,12 @@ class Summary:
         return [f"{step.name}: {x['error']}" for step, x in self._done if "error" in x]
 
     @property
-    def rows(self) -> list[dict[str, Any]]:
-        return [
-            {"step": step.name, **row} for step, x in self._done for row in x.get("results", ())
-        ]
+    def rows(self) -> list[Row]:
+        found: list[Row] = []
+        for step, result in self._done:
+            rows: Sequence[Row] = result.get("results", ())
+            found += [{"step": step.name, **row} for row in rows]
+        return found
 
     @property
     def _done(self) -> list[tuple[Step, Result]]:
@@ -121,7 +123,7 @@ def _cells(result: Result | None) -> tuple[str, str, str, str]:
     return density, time, baseline, f"{row['speedup']:.2f}x"
 
 
-def _stages(row: dict[str, Any]) -> str:
+def _stages(row: Row) -> str:
     times = ", ".join(f"{name} {_ms(x)}" for name, x in row["stage_seconds"].items())
     return f"{row['step']}: {times}."
 

@@ -36,7 +36,11 @@ def run(
     for tiling, timing in plan(backend, case, dtype, step).items():
         with progress.stage(timing.title):
             results[tiling] = timing.run(timing.most_seconds)
-    timed = [(x["results"][0]["seconds"], t) for t, x in results.items() if "error" not in x]
+    timed = [
+        (result["results"][0]["seconds"], tiling)
+        for tiling, result in results.items()
+        if "error" not in result
+    ]
     if not timed:
         return results, None
     _, fastest = min(timed)

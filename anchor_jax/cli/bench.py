@@ -16,6 +16,7 @@ import jax
 from anchor_jax import backends
 from anchor_jax.bench import decoding, op, questions, random_weights, report, suite, sweep
 from anchor_jax.bench import model as model_bench
+from anchor_jax.bench.rows import Row
 from anchor_jax.cli import options
 from anchor_jax.evaluation import texts
 from anchor_jax.models import Llama
@@ -118,7 +119,7 @@ def _check_flags(args: argparse.Namespace) -> None:
         options.refuse(args, "--backward", "model", "decode", "sweep", "suite")
 
 
-def _op(args: argparse.Namespace) -> tuple[str, list[dict[str, Any]]]:
+def _op(args: argparse.Namespace) -> tuple[str, list[Row]]:
     options.refuse(args, "the op alone; give --model", "bits")
     if args.torch_python and jax.default_backend() != "cpu":
         raise ValueError("--torch-python is the CPU's baseline; on a GPU, the baseline is cuDNN")
@@ -215,7 +216,7 @@ def _sweep(args: argparse.Namespace) -> int:
     return int(won is None)
 
 
-def _whole_model(args: argparse.Namespace) -> tuple[str, list[dict[str, Any]]]:
+def _whole_model(args: argparse.Namespace) -> tuple[str, list[Row]]:
     options.refuse(args, "--model", *_SHAPE[1:])
     _check_transformers(args)
     is_random = args.model == random_weights.RANDOM_8B

@@ -67,22 +67,22 @@ def is_first() -> bool:
 
 
 def from_first(text: str) -> str:
+    """The first process's text, in every process."""
     if not _joined:
         return text
     data = np.frombuffer(text.encode(), np.uint8)
     size = int(multihost_utils.broadcast_one_to_all(np.int32(len(data))))
+    # All processes must give one shape, and powers of two keep the compiles few.
     padded = np.resize(np.append(data, np.uint8(0)), 1 << size.bit_length())
-    return (
-        np.asarray(multihost_utils.broadcast_one_to_all(padded), np.uint8)[:size].tobytes().decode()
-    )
+    received = np.asarray(multihost_utils.broadcast_one_to_all(padded), np.uint8)
+    return received[:size].tobytes().decode()
 
 
 def check_same(data: bytes, name: object) -> None:
     """Each process reads its own copy of a file, and uses only its own share of the tokens."""
     if _joined:
-        digests = multihost_utils.process_allgather(
-            np.frombuffer(hashlib.sha256(data).digest(), np.uint8)
-        )
+        own = np.frombuffer(hashlib.sha256(data).digest(), np.uint8)
+        digests = multihost_utils.process_allgather(own)  # [processes, 32]
         if (digests != digests[0]).any():
             raise ValueError(f"{name} is not the same for every process")
 

@@ -1,12 +1,15 @@
 """Figures, for those who have installed matplotlib."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from anchor_jax.system import staging, terminal
 
+if TYPE_CHECKING:  # It is optional, and slow to import.
+    from matplotlib.figure import Figure
 
-def figure(width: float, height: float) -> Any:
+
+def figure(width: float, height: float) -> "Figure":
     try:
         from matplotlib.figure import Figure
     except ModuleNotFoundError as error:
@@ -14,7 +17,7 @@ def figure(width: float, height: float) -> Any:
     return Figure(figsize=(width, height), dpi=110, layout="constrained")
 
 
-def save(figure: Any, path: Path) -> None:
+def save(figure: "Figure", path: Path) -> None:
     with staging.replacing(path) as staged:
         figure.savefig(staged, format=path.suffix[1:].lower())
 

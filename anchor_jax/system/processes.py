@@ -7,8 +7,9 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 
@@ -30,7 +31,7 @@ def run_json(
     arguments: list[str],
     timeout: float,
     env: dict[str, str] | None = None,
-    explain: Callable[[subprocess.CompletedProcess[str]], dict[str, Any]] = lambda _: {},
+    explain: Callable[[subprocess.CompletedProcess[str]], Mapping[str, object]] = lambda _: {},
 ) -> dict[str, Any]:
     """The JSON that `python -m ARGUMENTS` prints, or `{"error": why}`.
 
@@ -62,11 +63,11 @@ def uninterrupted() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield
         return
-    caught: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
+    caught: list[FrameType | None] = []
+    signal.signal(signal.SIGINT, lambda _, frame: caught.append(frame))
     try:
         yield
     finally:
         signal.signal(signal.SIGINT, handler)
         if caught:
-            handler(*caught[0])
+            handler(signal.SIGINT, caught[0])

@@ -3,15 +3,15 @@
 import hashlib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
+import jax
 import numpy as np
 import safetensors.numpy
 
 from anchor_jax.system import staging
 
 
-def open_file(path: Path) -> Any:
+def open_file(path: Path) -> safetensors.safe_open:
     try:
         return safetensors.safe_open(path, "numpy")
     except safetensors.SafetensorError as error:
@@ -35,7 +35,7 @@ def read(path: Path, name: str, index: tuple[int | slice, ...] = ()) -> np.ndarr
         return file.get_slice(name)[index] if index else file.get_tensor(name)
 
 
-def digest(arrays: Iterable[Any]) -> str:
+def digest(arrays: Iterable[jax.Array | np.ndarray]) -> str:
     """SHA-256 of their types, shapes and bytes. The host holds one slice at a time."""
     found = hashlib.sha256()
     for x in arrays:
