@@ -6,23 +6,12 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from anchor_jax.models import config_checks as checks
 from anchor_jax.models import spellings
 from anchor_jax.models.families import FAMILIES, granite
 from anchor_jax.models.families.family import Family, LayerSpec, Table
 from anchor_jax.nn.rope import ORIGINAL, Rope
 
-# Features that are not implemented. Each must be absent, null, false or zero.
-_UNSUPPORTED = {
-    "n_routed_experts": "this mixture of experts",
-    "use_bidirectional_attention": "attention that is not causal",
-    "attention_chunk_size": "chunked attention",
-    "per_layer_config": "a config for each layer",
-    "clip_qkv": "clipping",
-    "quantization_config": "a checkpoint that another library quantized",
-    "attn_logit_softcapping": "soft-capping",
-    "final_logit_softcapping": "soft-capping",
-    "rope_interleaved": "interleaved RoPE",
-}
 _GRANITE = dict.fromkeys(granite.FACTORS, 1e6) | {"position_embedding_type": None}
 # Entries that only some families have, with the most that each may be.
 FAMILY_ENTRIES = {
@@ -34,7 +23,6 @@ FAMILY_ENTRIES = {
     **dict.fromkeys(("norm_topk_prob", "mlp_only_layers", "no_rope_layers"), None),
 }
 ACTIVATIONS = ("silu", "swish", "gelu_pytorch_tanh")
-_MOST_LAYERS, _MOST_SIZE = 1024, 2**30
 # What may be overridden even if the file does not have it.
 _OPTIONAL = (
     *("max_position_embeddings", "rope_theta", "rope_scaling", "rope_parameters", "head_dim"),
@@ -49,6 +37,7 @@ _SIZES = (
     "num_hidden_layers",
     "num_attention_heads",
 )
+# The default of a field that the family fills in.
 _FAMILY: Any = type("FamilyDefault", (), {"__repr__": lambda _: "<the family's>"})()
 
 
@@ -86,8 +75,8 @@ class LlamaConfig:
     mlp_bias: bool = False
     # Either spelling ends up in the first two.
     rope_theta: float = _FAMILY
-    rope_scaling: Mapping[str, Any] | None = dataclasses.field(default=None, hash=False)
-    rope_parameters: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
+    rope_scaling: Mapping[str, object] | None = dataclasses.field(default=None, hash=False)
+    rope_parameters: Mapping[str, object] | None = dataclasses.field(default=None, repr=False)
     original_max_position_embeddings: int | None = _FAMILY  # Takes the place of the scaling's.
     sliding_window: int | None = _FAMILY
     use_sliding_window: bool = False
@@ -115,8 +104,8 @@ class LlamaConfig:
     position_embedding_type: str | None = _FAMILY
     eos_token_id: int | Sequence[int] | None = None
     # Only to be saved again.
-    bos_token_id: Any = dataclasses.field(default=None, compare=False)
-    pad_token_id: Any = dataclasses.field(default=None, compare=False)
+    bos_token_id: int | None = dataclasses.field(default=None, compare=False)
+    pad_token_id: int | None = dataclasses.field(default=None, compare=False)
     # Whether it is the text model of a checkpoint with images, which names its modules otherwise.
     # It is no field, since it is no part of what a cache or a result is known by.
     _has_images: dataclasses.InitVar[bool] = False
@@ -150,35 +139,39 @@ class LlamaConfig:
 
     @classmethod
     def from_dict(
-        cls, file: Mapping[str, Any], overrides: Mapping[str, Any] | None = None
+        cls, file: Mapping[str, object], overrides: Mapping[str, object] | None = None
     ) -> "LlamaConfig":
-        """From the content of a `config.json`, with some entries replaced."""
+        """Reads the content of a `config.json`.
+
+        Args:
+            file: Its entries. Those that change no result are ignored.
+            overrides: Entries that replace the file's.
+
+        Raises:
+            ValueError: For an entry that is out of range, or asks for what is not implemented.
+        """
         if not isinstance(file, Mapping):
             raise TypeError(f"from_dict takes the content of a config.json, got {file!r}")
         has_images = file.get("model_type") == "gemma3"
-        file, overrides = spellings.text_model(file), overrides or {}
+        file = spellings.text_model(file)
+        overrides = overrides or {}
         family = FAMILIES.get(str({**file, **overrides}.get("model_type")))
-        own = family.entries if family else ()
-        if unknown := [name for name in overrides if name not in (*file, *_OPTIONAL, *own)]:
+        known = (*file, *_OPTIONAL, *(family.entries if family else ()))
+        if unknown := [name for name in overrides if name not in known]:
             raise ValueError(f"config_overrides has {unknown}, which config.json does not")
-        file, overrides = spellings.flat(file), spellings.flat(overrides)
-        given = {**file, **overrides}
-        for name, feature in _UNSUPPORTED.items():
-            if given.get(name):
-                raise ValueError(f"config.json sets {name}, and {feature} is not supported")
-        if given.get("is_causal") not in (None, True):
-            raise ValueError("config.json sets is_causal to false, and this attention is causal")
-        names = {field.name for field in dataclasses.fields(cls)} - {"rope_theta", "rope_scaling"}
-        names -= {*_GRANITE} - {*own}  # In another family's file, transformers ignores these.
-        entries: Any = {x: family and family.defaults.get(x) for x in ("model_type", *_SIZES)}
+
+        file = spellings.flat(file)
+        overrides = spellings.flat(overrides)
+        given = file | overrides
+        checks.check_supported(given)
+        is_context_fixed = "max_position_embeddings" in overrides
         try:
-            ours = family.read(given) if family else given
-            entries |= {name: x for name, x in ours.items() if name in names}
-            if "max_position_embeddings" not in overrides:
-                entries |= _context_without_dual_chunks(given)
-            entries["rope_parameters"] = spellings.rope_parameters(file, overrides)
-            config = cls(**entries, _has_images=has_images)
-            if "max_position_embeddings" in overrides:
+            fields = _fields_in(given, family)
+            if not is_context_fixed and (native := checks.context_without_dual_chunks(given)):
+                fields["max_position_embeddings"] = native
+            fields["rope_parameters"] = spellings.rope_parameters(file, overrides)
+            config = cls(**fields, _has_images=has_images)
+            if is_context_fixed:
                 return config
             context = max(config.max_position_embeddings, config.rope.reach)
             return dataclasses.replace(config, max_position_embeddings=context)
@@ -192,11 +185,11 @@ class LlamaConfig:
             raise ValueError(f"transformers' {family.architecture} would ignore {unread[0]}")
         entries = {x.name: getattr(self, x.name) for x in dataclasses.fields(self) if x.repr}
         entries["eos_token_id"] = [*self.stop_tokens] or None
-        if self.rope_local_base_freq is not None:
-            theta, scaling = entries.pop("rope_theta"), entries.pop("rope_scaling")
-            plain = {"rope_type": "default", "rope_theta": entries.pop("rope_local_base_freq")}
-            full = plain | {"rope_theta": theta} | dict(scaling or {})
-            entries["rope_parameters"] = {"full_attention": full, "sliding_attention": plain}
+        if self.rope_local_base_freq is not None:  # Then RoPE is spelt for each type of layer.
+            full = {"rope_type": "default", "rope_theta": entries.pop("rope_theta")}
+            full |= entries.pop("rope_scaling") or {}
+            sliding = {"rope_type": "default", "rope_theta": entries.pop("rope_local_base_freq")}
+            entries["rope_parameters"] = {"full_attention": full, "sliding_attention": sliding}
         if self.query_pre_attn_scalar is not None:
             entries["hidden_activation"] = entries.pop("hidden_act")
         # To transformers, a null is not the same as an absence.
@@ -206,20 +199,23 @@ class LlamaConfig:
 
     @property
     def stop_tokens(self) -> tuple[int, ...]:
+        """The ids that end an answer: those of `eos_token_id`."""
         return token_ids(self.eos_token_id)
 
     @functools.cached_property
     def rope(self) -> Rope:
+        """That of the layers whose `LayerSpec.rope` is the usual one."""
         given = {**(self.rope_scaling or {}), "rope_theta": self.rope_theta}
         return Rope.from_parameters(given, self.head_dim)
 
     @property
     def family(self) -> Family:
+        """That of the `model_type`."""
         return FAMILIES[self.model_type]
 
     @functools.cached_property
     def layers(self) -> tuple[LayerSpec, ...]:
-        """A window that the context never reaches is none, so that layer is sparse."""
+        """A sliding window that the context never reaches is none, so that layer is sparse."""
         specs = (self.family.layer(self, number) for number in range(self.num_hidden_layers))
         return tuple(
             x
@@ -231,7 +227,7 @@ class LlamaConfig:
     @property
     def layer(self) -> LayerSpec:
         """What all layers share."""
-        return _shared(self.layers[0])
+        return _common_part(self.layers[0])
 
     @property
     def global_layers(self) -> list[int]:
@@ -245,23 +241,22 @@ class LlamaConfig:
 
     @property
     def weights(self) -> Table:
+        """Every tensor that the model has."""
         return self.family.weights(self)
 
-    def _set(self, **values: Any) -> None:
+    def _set(self, **values: object) -> None:
         for name, value in values.items():
             object.__setattr__(self, name, value)
 
     def _settle_sizes(self) -> None:
-        def check(*names: str) -> None:
-            for name in names:
-                _check_size(name, getattr(self, name), _MOST_SIZE)
-
-        check(*_SIZES, "max_position_embeddings")
-        _check_size("num_hidden_layers", self.num_hidden_layers, _MOST_LAYERS)
+        for name in (*_SIZES, "max_position_embeddings"):
+            checks.check_size(name, getattr(self, name))
+        checks.check_size("num_hidden_layers", self.num_hidden_layers, checks.MOST_LAYERS)
         heads = self.num_attention_heads
         usual = {"num_key_value_heads": heads, "head_dim": self.hidden_size // heads}
         self._set(**{name: x for name, x in usual.items() if getattr(self, name) is None})
-        check(*usual)
+        for name in usual:
+            checks.check_size(name, getattr(self, name))
         if heads % self.num_key_value_heads or self.head_dim % 2:
             raise ValueError(
                 f"num_key_value_heads ({self.num_key_value_heads}) must divide "
@@ -282,21 +277,16 @@ class LlamaConfig:
                     raise ValueError(f"{name} is not supported for model_type {self.model_type!r}")
                 self._set(**{name: None})
             elif most is not None and not (value is None and name not in self.family.defaults):
-                _check_size(name, value, most)
+                checks.check_size(name, value, most)
         for name in ("layer_types", "no_rope_layers", "mlp_only_layers"):
             listed = getattr(self, name) or ()
             least = self.num_hidden_layers if listed and name != "mlp_only_layers" else 0
-            is_flat = isinstance(listed, list | tuple) and all(
-                isinstance(x, str | int) for x in listed
-            )
-            if not is_flat or len(listed) < least:
-                raise ValueError(f"{name} must be a list with an entry a layer, got {listed!r}")
+            checks.check_list(name, listed, least)
             self._set(**{name: tuple(listed) or None})
 
     def _settle_rope(self, has_context: bool) -> None:
-        given = {
-            name: x for name, x in spellings.rope_parameters(vars(self)).items() if x is not None
-        }
+        merged = spellings.rope_parameters(vars(self))
+        given = {name: x for name, x in merged.items() if x is not None}
         theta = given.pop("rope_theta", self.family.defaults.get("rope_theta", 10000.0))
         kind = given.setdefault("rope_type", given.pop("type", "default"))
         if self.model_type == "phi3" and kind in ("su", "yarn"):  # Its earlier names.
@@ -306,15 +296,15 @@ class LlamaConfig:
         if "partial_rotary_factor" in given and self.model_type != "phi3":
             raise ValueError(f"partial_rotary_factor is not supported for {self.model_type!r}")
         if kind in ("llama3", "yarn", "longrope"):
-            original = self.original_max_position_embeddings
-            given[ORIGINAL] = original or given.get(ORIGINAL, self.max_position_embeddings)
-            if kind != "llama3" and isinstance(given[ORIGINAL], int) and given[ORIGINAL] > 0:
-                given.setdefault("factor", self.max_position_embeddings / given[ORIGINAL])
+            in_scaling = given.get(ORIGINAL, self.max_position_embeddings)
+            given[ORIGINAL] = original = self.original_max_position_embeddings or in_scaling
+            if kind != "llama3" and isinstance(original, int) and original > 0:
+                given.setdefault("factor", self.max_position_embeddings / original)
         if "rope_local_base_freq" in self.family.entries and self.rope_local_base_freq is None:
             self._set(rope_local_base_freq=theta)
         is_plain = given == {"rope_type": "default"}
         self._set(rope_theta=theta, rope_scaling=None if is_plain else given, rope_parameters=None)
-        reach = self.rope.reach
+        reach = self.rope.reach  # Making the RoPE checks its parameters.
         if not has_context:
             self._set(max_position_embeddings=max(self.max_position_embeddings, reach))
 
@@ -323,40 +313,27 @@ class LlamaConfig:
         if others := set(kinds) - {"full_attention", "sliding_attention"}:
             raise ValueError(f"layer_types {sorted(others)} are not supported")
         for number, spec in enumerate(self.layers):
-            if _shared(spec) != self.layer:
+            if _common_part(spec) != self.layer:
                 raise ValueError(f"layer {number} is {spec}, unlike layer 0; that is not supported")
 
 
-def _context_without_dual_chunks(file: Mapping[str, Any]) -> dict[str, int]:
-    """Dual chunk attention stretches a context. Within the native one, it is plain attention."""
-    name = "dual_chunk_attention_config"
-    if not (dual := file.get(name)):
-        return {}
-    if not isinstance(dual, Mapping) or "chunk_size" not in dual:
-        raise ValueError(f"{name} must be a JSON object with a chunk_size, got {dual!r}")
-    # Past the first it changes the positions, and past the second the scale of the scores.
-    limits = {
-        f"{name}'s chunk_size": dual["chunk_size"],
-        f"{name}'s {ORIGINAL}": dual.get(ORIGINAL) or dual["chunk_size"],
-        "max_position_embeddings": file.get("max_position_embeddings", dual["chunk_size"]),
-    }
-    for label, limit in limits.items():
-        _check_size(label, limit, _MOST_SIZE)
-    return {"max_position_embeddings": min(limits.values())}
+def _fields_in(file: spellings.Entries, family: Family | None) -> dict[str, Any]:
+    """The entries that are fields of `LlamaConfig`, less those of RoPE. That class checks them."""
+    names = {field.name for field in dataclasses.fields(LlamaConfig)}
+    names -= {"rope_theta", "rope_scaling"}
+    # In another family's file, transformers ignores Granite's entries.
+    names -= _GRANITE.keys() - (family.entries if family else ())
+    defaults = family.defaults if family else {}
+    required = {name: defaults.get(name) for name in ("model_type", *_SIZES)}
+    entries = family.read(file) if family else file
+    return required | {name: x for name, x in entries.items() if name in names}
 
 
-def _shared(spec: LayerSpec) -> LayerSpec:
+def _common_part(spec: LayerSpec) -> LayerSpec:
     return dataclasses.replace(spec, sliding_window=None, rope="usual")
 
 
-def _check_size(name: str, value: Any, most: float) -> None:
-    """Only an integer will do, if `most` is one."""
-    kind = "integer" if isinstance(most, int) else "number"
-    if not isinstance(value, int | type(most)) or isinstance(value, bool) or not 0 < value <= most:  # type: ignore[operator]
-        raise ValueError(f"{name} must be a positive {kind}, at most {most:,}, got {value!r}")
-
-
-def token_ids(value: Any) -> tuple[int, ...]:
+def token_ids(value: object) -> tuple[int, ...]:
     ids = value if isinstance(value, list | tuple) else [] if value is None else [value]
     if not all(isinstance(x, int) for x in ids):
         raise ValueError(f"eos_token_id must be a token id or a list of them, got {value!r}")

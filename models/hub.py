@@ -36,7 +36,8 @@ class Source:
 
         To load the same `part` a second time is to reload, and asks the hub for its latest commit.
         """
-        name, path = os.fspath(name_or_folder), Path(name_or_folder).expanduser()
+        name = os.fspath(name_or_folder)
+        path = Path(name_or_folder).expanduser()
         if name and path.is_dir():
             if revision is not None:
                 raise ValueError(f"revision is for a name on the hub, and {name!r} is a folder")

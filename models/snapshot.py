@@ -72,11 +72,10 @@ class Snapshot:
 
     def out_of_reach(self, file: str) -> OSError:
         others = sorted(x.name for x in self.folder.parent.iterdir() if x != self.folder)
+        also = f" These revisions are cached too: {', '.join(others)}" if others else ""
         return OSError(
             f"{self.name}'s {file} is neither cached nor in reach ({self.outage}). Connect to the "
-            f"hub once, or give the folder {self.folder} to load only what it holds."
-            + f" These revisions are cached too: {', '.join(others)}"
-            * bool(others)
+            f"hub once, or give the folder {self.folder} to load only what it holds.{also}"
         )
 
     def _cached(self, file: str) -> object:

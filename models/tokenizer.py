@@ -31,7 +31,10 @@ FILES = (
     *("special_tokens_map.json", "added_tokens.json"),
 )
 _RESERVED = ("messages", "conversation", "chat_template", "tokenize")
-_DAY, _DATE = "the day", re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
+_DAY = "the day"  # A variable of ours, whose name no template can have.
+_DATE = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")  # Group 2 is the format.
+
+type Variables = Mapping[str, object]  # Of a chat template.
 
 
 class Tokenizer:
@@ -49,15 +52,23 @@ class Tokenizer:
     def from_pretrained(
         cls, name_or_folder: str | os.PathLike[str], *, revision: str | None = None
     ) -> "Tokenizer":
-        """`revision` is a branch, tag or commit on the hub."""
-        source, tokenizer = Source.of(name_or_folder, revision, "tokenizer"), cls.__new__(cls)
+        """Loads a checkpoint's tokenizer.
+
+        Args:
+            name_or_folder: A name on the Hugging Face hub, or a folder with a `tokenizer.json`.
+            revision: A branch, tag or commit on the hub.
+        """
+        source = Source.of(name_or_folder, revision, "tokenizer")
+        tokenizer = cls.__new__(cls)
         tokenizer._adopt(_loaded(source))
         if not tokenizer._library.chat_template and source.may_have(TEMPLATE):
             tokenizer._unreachable = source.name
         return tokenizer
 
     def _adopt(self, library: Any) -> None:
-        self._library, self._decoder, self._unreachable = library, library.backend_tokenizer, ""
+        self._library = library  # transformers' tokenizer.
+        self._decoder = library.backend_tokenizer
+        self._unreachable = ""  # The model's name, if an outage hides whether it has a template.
         self._decoder.no_truncation()
         self._decoder.no_padding()
         self._controls = Controls(
@@ -85,14 +96,16 @@ class Tokenizer:
         has_start = bool(self._library.bos_token) and text.startswith(self._library.bos_token)
         return self._decoder.encode(text, add_special_tokens=special_tokens and not has_start).ids
 
-    def encode_chat(self, messages: Messages, /, **variables: Any) -> list[int]:
+    def encode_chat(self, messages: Messages, /, **variables: object) -> list[int]:
         """Any messages that the template takes, up to where the assistant's answer starts.
 
         `variables` go to the template, such as `enable_thinking=False` or `tools=[...]`.
         """
         return encode_chat(self, messages, variables)
 
-    def encode_prompt(self, text: str, *, raw: bool | None = None, **variables: Any) -> list[int]:
+    def encode_prompt(
+        self, text: str, *, raw: bool | None = None, **variables: object
+    ) -> list[int]:
         """One message from the user; or plain text, if `raw` or if there is no chat template.
 
         By default, it is `raw` for a model that was tuned on plain text.
@@ -154,7 +167,7 @@ def has_template(tokenizer: Tokenizer) -> bool:
     return bool(tokenizer._library.chat_template)
 
 
-def is_chat(tokenizer: Tokenizer, raw: bool | None, variables: Mapping[str, Any]) -> bool:
+def is_chat(tokenizer: Tokenizer, raw: bool | None, variables: Variables) -> bool:
     """Whether prompts go through the chat template. With `raw=None`, as the model was tuned."""
     if not (tokenizer._format.raw if raw is None else raw) and has_template(tokenizer):
         return True
@@ -167,7 +180,7 @@ def encode_prompt(
     tokenizer: Tokenizer,
     text: str,
     raw: bool | None,
-    variables: Mapping[str, Any],
+    variables: Variables,
     answer: str = "",
 ) -> list[int]:
     """With the start of the `answer`, which is tokenized as joined to it."""
@@ -177,7 +190,7 @@ def encode_prompt(
 
 
 def encode_chat(
-    tokenizer: Tokenizer, messages: Messages, variables: Mapping[str, Any], answer: str = ""
+    tokenizer: Tokenizer, messages: Messages, variables: Variables, answer: str = ""
 ) -> list[int]:
     controls = tokenizer._controls
     text = controls.rendered(
@@ -186,7 +199,7 @@ def encode_chat(
     return tokenizer.encode(text + controls.answer(answer), special_tokens=False)
 
 
-def _completed(tokenizer: Tokenizer, variables: Mapping[str, Any]) -> dict[str, Any]:
+def _completed(tokenizer: Tokenizer, variables: Variables) -> dict[str, object]:
     """As plain data, over those that the model was tuned with."""
     from transformers.utils import get_json_schema
 
@@ -199,7 +212,7 @@ def _completed(tokenizer: Tokenizer, variables: Mapping[str, Any]) -> dict[str, 
     return completed
 
 
-def render(tokenizer: Tokenizer, messages: Messages, variables: Mapping[str, Any]) -> str:
+def render(tokenizer: Tokenizer, messages: Messages, variables: Variables) -> str:
     """The template's text, in which nothing tells a message's control tokens from its own."""
     if not has_template(tokenizer):
         raise ValueError("this checkpoint has no chat template; use encode")
@@ -209,7 +222,7 @@ def render(tokenizer: Tokenizer, messages: Messages, variables: Mapping[str, Any
     options = {"add_generation_prompt": starts_answer, **variables, "tokenize": False}
     day = options.pop(_DAY, None)
     try:
-        if day is not None:  # The library takes no function as a variable.
+        if isinstance(day, datetime.date):  # The library takes no function as a variable.
             template = tokenizer._library.get_chat_template(tools=options.get("tools"))
             options["chat_template"] = _DATE.sub(lambda x: json.dumps(day.strftime(x[2])), template)
         return tokenizer._library.apply_chat_template(list(messages), **options)
@@ -217,19 +230,20 @@ def render(tokenizer: Tokenizer, messages: Messages, variables: Mapping[str, Any
         raise ValueError(f"the checkpoint's chat template failed: {error}") from error
 
 
-def on_day(day: datetime.date) -> dict[str, Any]:
+def on_day(day: datetime.date) -> dict[str, object]:
     """The variable that fixes the date for a template that prints it."""
     return {_DAY: day}
 
 
 def first_tokens(tokenizer: Tokenizer, text: str, count: int, **options: bool) -> list[int]:
     """The first `count` of `encode(text)`. Only as much of the text is tokenized as it takes."""
-    size, margin = 8 * count + 4096, 256  # A cut changes the tokens just before it.
-    while len(tokens := tokenizer.encode(text[:size], **options)) < count + margin and size < len(
-        text
-    ):
-        size *= 2
-    return tokens[:count]
+    margin = 256  # A cut changes the tokens just before it.
+    characters = 8 * count + 4096
+    while True:
+        tokens = tokenizer.encode(text[:characters], **options)
+        if len(tokens) >= count + margin or characters >= len(text):
+            return tokens[:count]
+        characters *= 2
 
 
 def check_fits(tokenizer: Tokenizer, text: str, context: int) -> None:
@@ -241,9 +255,7 @@ def check_fits(tokenizer: Tokenizer, text: str, context: int) -> None:
         )
 
 
-def end_of_turn(
-    tokenizer: Tokenizer, messages: Messages, variables: Mapping[str, Any]
-) -> int | None:
+def end_of_turn(tokenizer: Tokenizer, messages: Messages, variables: Variables) -> int | None:
     """The special token that the template puts after an answer to them; or else any `eos_token`."""
     answer = "5820417396"  # Which no template has.
     chat = [*messages, {"role": "assistant", "content": answer}]
@@ -299,7 +311,8 @@ def _loaded(source: Source) -> Any:
 def _library() -> Any:
     """Imported on first use, and without its advice that PyTorch is missing."""
     logger = logging.getLogger("transformers")
-    was_disabled, logger.disabled = logger.disabled, True
+    was_disabled = logger.disabled
+    logger.disabled = True
     try:
         from transformers import PreTrainedTokenizerFast
     finally:

@@ -8,7 +8,7 @@ import collections
 import dataclasses
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import TypedDict
 
 import jax
 import numpy as np
@@ -16,6 +16,7 @@ import optax
 
 from anchor_jax.models import Llama, Tokenizer
 from anchor_jax.models.decoder.forward import forward, logits_of
+from anchor_jax.models.weights.checkpoint import Weights
 from anchor_jax.system import files, hardware, progress
 from anchor_jax.tuning import data, loop, merge, objective, split
 from anchor_jax.tuning.data import Batch, Example
@@ -24,14 +25,20 @@ from anchor_jax.tuning.settings import LORA, Settings
 _LABELS = {"0": " terrible", "1": " great"}
 
 
-def records(path: str) -> list[dict[str, Any]]:
+class Record(TypedDict):
+    prompt: str
+    completion: str
+    choices: list[str]
+
+
+def records(path: str) -> list[Record]:
     found = []
     for number, line in enumerate(files.read_text(path).rstrip().split("\n"), 1):
         sentence, tab, label = line.rpartition("\t")
         if not tab or label not in _LABELS:
             raise ValueError(f"{path}, line {number} must end in a tab and then 0 or 1")
-        record = {"prompt": f"{sentence} It was", "completion": _LABELS[label]}
-        found.append(record | {"choices": [*_LABELS.values()]})
+        prompt = f"{sentence} It was"
+        found.append(Record(prompt=prompt, completion=_LABELS[label], choices=[*_LABELS.values()]))
     return found
 
 
@@ -41,10 +48,11 @@ def score(model: Llama, examples: Sequence[Example]) -> dict[str, float]:
     if len(set(completions)) != 2 or max(map(len, completions)) > 1:
         raise ValueError("the test file must have both labels, and each must be one token")
     labels, truth = np.unique(completions, return_inverse=True)
-    found = np.zeros((len(examples), 2))
+    found = np.zeros((len(examples), 2))  # Each label's log-probability.
     for indices in progress.bar(data.by_length(examples, 8), "Scoring"):
         batch = data.stacked([examples[index] for index in indices], 8)
         found[indices] = np.asarray(_next_token(model, batch))[: len(indices), labels]
+    # Swaps the two wherever the second label is the true one.
     right, wrong = np.where(truth.reshape(-1, 1), found[:, ::-1], found).T
     return {
         "loss": -right.mean(),
@@ -55,7 +63,8 @@ def score(model: Llama, examples: Sequence[Example]) -> dict[str, float]:
 
 @jax.jit
 def _next_token(model: Llama, batch: Batch) -> jax.Array:
-    hidden = forward(model, batch.tokens, batch.counts).hidden
+    """Its log-probabilities [B, V]."""
+    hidden = forward(model, batch.tokens, batch.counts).hidden  # [B, T, hidden]
     return jax.nn.log_softmax(logits_of(model, hidden[np.arange(len(hidden)), batch.counts - 1]))
 
 
@@ -74,11 +83,14 @@ def first_order(model: Llama, examples: Sequence[Example], settings: Settings) -
     adam = optax.adam(optax.linear_schedule(settings.lr, 0, settings.steps))
 
     @jax.jit
-    def step(tuned: Any, state: Any, frozen: Llama, batch: Batch) -> Any:
+    def step(
+        tuned: Weights, state: optax.OptState, frozen: Llama, batch: Batch
+    ) -> tuple[Weights, optax.OptState]:
         changes, state = adam.update(jax.grad(objective.loss)(tuned, frozen, batch), state)
         return optax.apply_updates(tuned, changes), state
 
-    state, batches = adam.init(tuned), data.shuffled(examples, settings.batch_size, settings.seed)
+    state = adam.init(tuned)
+    batches = data.shuffled(examples, settings.batch_size, settings.seed)
     for _ in progress.bar(range(settings.steps), "Tuning"):
         tuned, state = jax.block_until_ready(step(tuned, state, frozen, next(batches)))
     return merge(tuned, frozen)
@@ -99,15 +111,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not args.model:
         print("\n".join(map(json.dumps, records(args.test))))
         return
-    clock, tokenizer = progress.Stopwatch(), Tokenizer.from_pretrained(args.model)
+    clock = progress.Stopwatch()
+    tokenizer = Tokenizer.from_pretrained(args.model)
 
     def examples(path: str) -> list[Example]:
         return [data.encode(tokenizer, **x) for x in records(path)]
 
-    test, model = examples(args.test), Llama.from_pretrained(args.model, None, None, bits=args.bits)
+    test = examples(args.test)
+    model = Llama.from_pretrained(args.model, attention=None, bits=args.bits)
     if args.tune:
         settings = dataclasses.replace(LORA, steps=args.steps, lr=args.lr)
-        model = methods[args.tune[0]](model, examples(args.tune[1]), settings)
+        method, train = args.tune
+        model = methods[method](model, examples(train), settings)
     scores = score(model, test)
     print(json.dumps(scores | {"seconds": clock.seconds, "hardware": hardware.describe()}))
 

@@ -9,7 +9,6 @@ import argparse
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 
@@ -239,7 +238,9 @@ def _whole_model(args: argparse.Namespace) -> tuple[str, list[Row]]:
         model = random_weights.with_density(model, tokens, args.density)
     density = None if args.fit_inputs else args.density
     row = model_bench.run(model, args.model, tokens, density, args.repeats, args.torch_python)
-    row |= options.setting_fields(args) if args.calibration else {}
+    if args.calibration:
+        row["config"] = options.setting_fields(args)["config"]
+        row["calibration"] = args.calibration
     backend = options.backend(args, model.config.head_dim)
     return backend, [{"model": args.model, "inputs": inputs, **row}]
 

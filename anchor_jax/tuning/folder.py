@@ -6,23 +6,26 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import filelock
 
 from anchor_jax.models import Llama, tokenizer
 from anchor_jax.models.hub import Source
 from anchor_jax.models.runtime.llama import read_config, weights_of
+from anchor_jax.models.spellings import Entries
 from anchor_jax.models.weights import tuned
 from anchor_jax.system import files, staging
 
-_RUN, _LOCK = "run.json", ".lock"
+type Identity = Mapping[str, object]  # All that decides a run's weights, as JSON.
+
+_RUN = "run.json"
+_LOCK = ".lock"
 _SAMPLE = 2**16  # Bytes.
 _COPIED = (*tokenizer.FILES, "generation_config.json")
 
 
 @contextlib.contextmanager
-def claimed(folder: Path, run: Mapping[str, Any]) -> Iterator[None]:
+def claimed(folder: Path, run: Identity) -> Iterator[None]:
     """Holds a folder that is new, empty, or this same `run`'s. Any other is left untouched."""
     _check_owner(folder, run)
     folder.mkdir(parents=True, exist_ok=True)
@@ -60,26 +63,27 @@ def weights_hash(source: Source) -> str | None:
     return digest.hexdigest()[:16]
 
 
-def check_model(folder: Path, source: Source, overrides: Mapping[str, Any] | None) -> None:
+def check_model(folder: Path, source: Source, overrides: Entries | None) -> None:
     """Raises unless a folder with a checkpoint is whole, and has the config of `source`."""
     own = Source.of(folder)
     for name in (tuned.FROZEN, tuned.TUNED):
         tuned.notes(own.require(name))
-    theirs, ours = (dataclasses.asdict(read_config(*x)) for x in ((own, None), (source, overrides)))
+    theirs = dataclasses.asdict(read_config(own, None))
+    ours = dataclasses.asdict(read_config(source, overrides))
     ignored = ("bos_token_id", "eos_token_id", "pad_token_id")
     _check_same(folder, theirs, {name: x for name, x in ours.items() if name not in ignored})
 
 
-def last_notes(folder: Path) -> dict[str, Any] | None:
+def last_notes(folder: Path) -> tuned.Notes | None:
     """Those of the last checkpoint, if there is one."""
     return tuned.notes(folder / tuned.TUNED) if (folder / tuned.TUNED).exists() else None
 
 
 def fill(
     folder: Path,
-    run: Mapping[str, Any],
+    run: Identity,
     source: Source,
-    overrides: Mapping[str, Any] | None,
+    overrides: Entries | None,
     frozen: Llama,
     bits: int,
 ) -> None:
@@ -93,7 +97,7 @@ def fill(
     tuned.write(folder / tuned.FROZEN, weights, {})
 
 
-def _check_owner(folder: Path, run: Mapping[str, Any]) -> None:
+def _check_owner(folder: Path, run: Identity) -> None:
     if not folder.exists():
         return
     if not (folder / _RUN).is_file():
@@ -109,7 +113,7 @@ def _check_owner(folder: Path, run: Mapping[str, Any]) -> None:
     _check_same(folder, {"weights_hash": run.get("weights_hash")} | theirs, run)
 
 
-def _check_same(folder: Path, theirs: Mapping[str, Any], run: Mapping[str, Any]) -> None:
+def _check_same(folder: Path, theirs: Identity, run: Identity) -> None:
     differences = [
         f"{name} {theirs.get(name)}, not {ours}"
         for name, ours in run.items()

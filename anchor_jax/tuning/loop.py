@@ -33,8 +33,9 @@ def steps(
         clip=settings.clip,
     )
     batches = data.shuffled(examples, settings.batch_size, settings.seed, start)
+    _, steps_key = parts.streams(settings.seed)
     for number, batch in zip(range(start, settings.steps), batches, strict=False):
-        key = jax.random.fold_in(parts.streams(settings.seed)[1], number)
+        key = jax.random.fold_in(steps_key, number)
         tuned, loss = step(tuned, key, settings.learning_rate(number), frozen, batch)
         yield Progress(number + 1, finite(float(loss), f"in step {number + 1}"), batch, tuned)
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +16,7 @@ from anchor_jax.models.decoder.forward import forward, logits_of
 from anchor_jax.models.decoder.strategy import Strategy, limits_of
 from anchor_jax.models.weights.checkpoint import Weights
 from anchor_jax.op.attention import select
-from anchor_jax.pallas_kernels.blocks import BLOCK, pad_to
+from anchor_jax.pallas_kernels.blocks import BLOCK
 from anchor_jax.system import progress
 from anchor_jax.tuning import data
 from anchor_jax.tuning.data import Batch, Example
@@ -37,10 +36,16 @@ def holding_loss(
     if (setting := _sparsity(model, batch)) is None:
         return loss(tuned, frozen, batch), None
 
-    def attend(query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask, given: Any) -> Any:
-        (folded, limit), implementation = given, model.implementation
-        shared: Any = {"key_value_seq_lengths": mask.stop, "implementation": implementation}
-        shared["local_window_size"] = mask.sliding_window
+    implementation = model.implementation
+
+    def attend(
+        query: jax.Array,
+        key: jax.Array,
+        value: jax.Array,
+        mask: Mask,
+        given: tuple[jax.Array | None, jax.Array],
+    ) -> tuple[jax.Array, jax.Array]:
+        folded, limit = given  # This layer's held stripes, and its limits [1, N].
         stripes = select(
             query, key, mask, config_of(setting), limit, None, implementation, lookahead=False
         )
@@ -50,7 +55,16 @@ def holding_loss(
             stripes = dataclasses.replace(
                 stripes, _planes=_unfolded(folded, stripes._planes.shape[2])
             )
-        return anchor_attention(query, key, value, stripes=stripes, **shared), folded
+        out = anchor_attention(
+            query,
+            key,
+            value,
+            stripes=stripes,
+            key_value_seq_lengths=mask.stop,
+            local_window_size=mask.sliding_window,
+            implementation=implementation,
+        )
+        return out, folded
 
     strategy = Strategy(attend, (held, limits_of(model)))
     hidden, _, used = forward(model, batch.tokens, batch.counts, strategy=strategy)
@@ -72,7 +86,7 @@ def _unfolded(folded: jax.Array, groups: int) -> jax.Array:
 
 @jax.jit
 def completion_losses(model: Llama, batch: Batch) -> jax.Array:
-    """Each row's negative log-likelihood [B], in nats."""
+    """Each sequence's negative log-likelihood [B], in nats."""
     model = model.with_attention(_sparsity(model, batch))
     return _losses_of(model, forward(model, batch.tokens, batch.counts).hidden, batch)
 
@@ -84,36 +98,41 @@ def _sparsity(model: Llama, batch: Batch) -> Setting | None:
 
 
 def _losses_of(model: Llama, hidden: jax.Array, batch: Batch) -> jax.Array:
-    """Logits are made a few rows at a time, and only where there are targets."""
-    targets = batch.targets
-    size = min(max(targets.size // 16, 8), 256)
-    hidden = lax.collapse(hidden, 0, 2)
-    wanted = pad_to(targets.ravel() + 1, 0, -(-targets.size // size) * size) - 1
-    order = jnp.argsort(wanted < 0, stable=True)
+    """From [B, T, hidden] to [B]. Logits are made a tile at a time, where there are targets."""
+    count, length = batch.targets.shape
+    tile = min(max(count * length // 16, 8), 256)
+
+    # From here on a row is an index into all the sequences, end to end.
+    hidden = lax.collapse(hidden, 0, 2)  # [B * T, hidden]
+    targets = jnp.pad(batch.targets.ravel(), (0, -count * length % tile), constant_values=-1)
+    order = jnp.argsort(targets < 0, stable=True)  # The rows that have a target come first.
 
     def losses(rows: jax.Array) -> jax.Array:
-        logits = logits_of(model, hidden[rows])
-        chosen = logits[jnp.arange(size), wanted[rows]]
+        logits = logits_of(model, hidden[rows])  # [tile, V]
+        chosen = logits[jnp.arange(tile), targets[rows]]
         total = jax.nn.logsumexp(logits, -1)
         if batch.choices.size:
-            choices = jnp.asarray(batch.choices)[rows // targets.shape[1]]
+            choices = jnp.asarray(batch.choices)[rows // length]  # [tile, choices]
             offered = jnp.take_along_axis(logits, choices, 1)
-            is_free = choices[:, :1] < 0
+            is_free = choices[:, :1] < 0  # Of a sequence with no choices.
             among = jax.nn.logsumexp(offered, -1, where=(choices >= 0) | is_free)
             total = jnp.where(is_free[:, 0], total, among)
-        return jnp.where(wanted[rows] >= 0, total - chosen, 0)
+        return jnp.where(targets[rows] >= 0, total - chosen, 0)
 
     @jax.checkpoint
-    def chunk(rows: jax.Array) -> jax.Array:
-        return lax.cond(wanted[rows[0]] >= 0, losses, lambda _: jnp.zeros(size, jnp.float32), rows)
+    def losses_if_any(rows: jax.Array) -> jax.Array:
+        has_targets = targets[rows[0]] >= 0
+        return lax.cond(has_targets, losses, lambda _: jnp.zeros(tile, jnp.float32), rows)
 
-    found = lax.map(chunk, order.reshape(-1, size)).ravel()
-    return found[jnp.argsort(order)][: targets.size].reshape(targets.shape).sum(1)
+    in_order = lax.map(losses_if_any, order.reshape(-1, tile)).ravel()
+    by_row = in_order[jnp.argsort(order)][: count * length]
+    return by_row.reshape(count, length).sum(1)
 
 
 def mean_loss(model: Llama, examples: Sequence[Example], batch_size: int) -> float:
     """Over every completion token of `examples`."""
-    size, total = min(batch_size, len(examples)), 0.0
+    size = min(batch_size, len(examples))
+    total = 0.0
     for indices in progress.bar(data.by_length(examples, size), "Evaluating"):
         batch = data.stacked([examples[index] for index in indices], size)
         total += float(np.sum(completion_losses(model, batch), dtype=np.float32))

@@ -23,6 +23,7 @@ def split(
     Nothing is copied, so a step on weights that `model` already had consumes `model`.
 
     Args:
+        model: It is left as it is.
         full: Tune the integers of a quantized model, and not adapters.
         rank: Of the adapters. A model that has adapters keeps them; new ones change nothing yet.
         seed: Of new adapters.
@@ -48,13 +49,17 @@ def streams(seed: int) -> jax.Array:
 
 def _adapters(model: Llama, rank: int, seed: int) -> Weights:
     check_count("rank", rank, MOST_RANK)
-    have, modules, adapters = weights_of(model), checkpoint.projections(model.config), {}
-    for module, key in zip(modules, jax.random.split(streams(seed)[0], len(modules)), strict=True):
-        (down, a), (up, b) = checkpoint.abstract_adapter(model.config, module, rank).items()
+    have = weights_of(model)
+    modules = checkpoint.projections(model.config)
+    adapters_key, _ = streams(seed)
+    adapters = {}
+    for module, key in zip(modules, jax.random.split(adapters_key, len(modules)), strict=True):
+        shapes = checkpoint.abstract_adapter(model.config, module, rank)
+        down, up = shapes  # The names of [L, rank, inputs] and [L, outputs, rank].
         if down not in have:
-            adapters[down] = jax.random.normal(key, a.shape, a.dtype)
-            adapters[up] = jnp.zeros(b.shape, b.dtype)
-        elif have[down].shape == a.shape:
+            adapters[down] = jax.random.normal(key, shapes[down].shape, shapes[down].dtype)
+            adapters[up] = jnp.zeros(shapes[up].shape, shapes[up].dtype)
+        elif have[down].shape == shapes[down].shape:
             adapters |= {down: have[down], up: have[up]}
         else:
             raise ValueError(f"the model has adapters of rank {have[down].shape[1]}, not {rank}")

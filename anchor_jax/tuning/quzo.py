@@ -18,7 +18,10 @@ from anchor_jax.models.weights.checkpoint import with_layer
 from anchor_jax.models.weights.quantized import Quantized
 from anchor_jax.tuning.noise import perturbation, round_stochastically
 
-_PROBE, _UPDATE, _ONTO_GRID = 1, 2, 3  # Streams of a matrix's key. Stream 0 draws u.
+# Streams of a matrix's key. Stream 0 draws u, and each of these rounds something.
+_TRIAL = 1  # u1, along which the slope is measured.
+_UPDATE = 2  # u2, along which the weights move.
+_ONTO_GRID = 3  # The move, to whole steps of a quantized matrix's grid.
 _SHARED_DRAW = 2**22  # Entries. Small leaves share a draw, since each draw is slow to compile.
 
 
@@ -50,6 +53,9 @@ def make_step(
         hold: For a loss with discrete choices, whose flipping would add noise. It is then called
             as `value, held = loss(weights, held, *args)`: with None for a query's first
             evaluation, and for the second with what the first returned.
+
+    Returns:
+        The step. Its `key` is a JAX random key, and its `learning_rate` a scalar.
     """
     check_count("queries", queries)
     for name, size in (("eps", eps), ("clip", 1.0 if clip is None else clip)):
@@ -59,11 +65,13 @@ def make_step(
         raise ValueError(f"perturbation_bits must be 2 to 8, or None, got {perturbation_bits!r}")
 
     @functools.partial(jax.jit, donate_argnums=0)
-    def step(weights: Any, key: jax.Array, learning_rate: ArrayLike, *args: Any) -> Any:
+    def step[Tree](
+        weights: Tree, key: jax.Array, learning_rate: ArrayLike, *args: object
+    ) -> tuple[Tree, jax.Array]:
         _check(weights)
 
-        def query(weights: Any, key: jax.Array) -> tuple[Any, jax.Array]:
-            def probe(size: ArrayLike, held: Any = None) -> tuple[jax.Array, Any]:
+        def query(weights: Tree, key: jax.Array) -> tuple[Tree, jax.Array]:
+            def evaluate(size: ArrayLike, held: object = None) -> tuple[jax.Array, object]:
                 near = perturbed(weights, key, size, perturbation_bits)
                 value, held = loss(near, held, *args) if hold else (loss(near, *args), None)
                 if jnp.shape(value) != () or jnp.result_type(value).itemsize < 4:
@@ -71,12 +79,14 @@ def make_step(
                 return value, held
 
             # Either way one evaluation follows the other, so that they share their memory.
-            if hold and jax.eval_shape(probe, eps)[1] is not None:
-                above, held = probe(eps)
+            holds_something = hold and jax.eval_shape(evaluate, eps)[1] is not None
+            if holds_something:
+                above, held = evaluate(eps)
                 above, held, size = lax.optimization_barrier((above, held, jnp.float32(-eps)))
-                below, _ = probe(size, held)
+                below, _ = evaluate(size, held)
             else:
-                (above, below), _ = lax.map(probe, jnp.array([eps, -eps], jnp.float32))
+                (above, below), _ = lax.map(evaluate, jnp.array([eps, -eps], jnp.float32))
+
             slope = (above - below) / (2 * eps)
             slope = jnp.where(jnp.isfinite(slope), jnp.clip(slope, clip and -clip, clip), 0)
             size = (-slope * learning_rate / queries).astype(jnp.float32)
@@ -89,22 +99,24 @@ def make_step(
     return step
 
 
-def perturbed(weights: Any, key: jax.Array, size: ArrayLike, bits: int | None) -> Any:
+def perturbed[Tree](weights: Tree, key: jax.Array, size: ArrayLike, bits: int | None) -> Tree:
     """`weights + size * u1`. The weights themselves are never written, so they cannot drift."""
-    return _shifted(weights, key, size, bits, _PROBE, _with_offset)
+    return _shifted(weights, key, size, bits, _TRIAL, _with_offset)
 
 
-def _shifted(
-    weights: Any,
+def _shifted[Tree](
+    weights: Tree,
     key: jax.Array,
-    size: Any,
+    size: ArrayLike,
     bits: int | None,
     copy: int,
-    shift_quantized: Callable[[Quantized, jax.Array, Any, int | None], Quantized],
-) -> Any:
+    shift_quantized: Callable[[Quantized, jax.Array, ArrayLike, int | None], Quantized],
+) -> Tree:
     """Adds `size` times that copy of u. A stack of `Quantized` gets a key for each matrix."""
     leaves, structure = jax.tree.flatten(weights, _is_quantized)
-    keys, draws, entries = jax.random.split(key, len(leaves)), collections.defaultdict(list), 0
+    keys = jax.random.split(key, len(leaves))
+    draws = collections.defaultdict(list)  # The indices of the float leaves that share each draw.
+    entries = 0
     for index, leaf in enumerate(leaves):
         if _is_quantized(leaf):
             own_keys = jax.random.split(keys[index], leaf.shape[:-2])
@@ -120,7 +132,7 @@ def _shifted(
     return jax.tree.unflatten(structure, leaves)
 
 
-def _with_offset(stack: Quantized, keys: jax.Array, size: Any, bits: int | None) -> Quantized:
+def _with_offset(stack: Quantized, keys: jax.Array, size: ArrayLike, bits: int | None) -> Quantized:
     # A size for each matrix too, so that a scan slices keys and sizes with the codes.
     offset = jax.tree_util.Partial(_offset_function(bits), keys, jnp.full(keys.shape, size))
     return quantized.with_offset(stack, offset)
@@ -131,18 +143,18 @@ def _offset_function(bits: int | None) -> Callable[..., jax.Array]:
     def offset(keys: jax.Array, sizes: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         if keys.ndim:
             return jax.vmap(functools.partial(offset, shape=shape[1:]))(keys, sizes)
-        return sizes * perturbation(keys, shape, bits, _PROBE)
+        return sizes * perturbation(keys, shape, bits, _TRIAL)
 
     return offset
 
 
-def _onto_grid(stack: Quantized, keys: jax.Array, size: Any, bits: int | None) -> Quantized:
+def _onto_grid(stack: Quantized, keys: jax.Array, size: ArrayLike, bits: int | None) -> Quantized:
     """`stack + Q(size * u2)`, in place, one matrix at a time."""
     if keys.ndim:
 
         def one(index: jax.Array, stack: Quantized) -> Quantized:
             matrix = jax.tree.map(lambda x: x[index], stack)
-            return with_layer(stack, _onto_grid(matrix, keys[index], size, bits), index)
+            return with_layer(stack, _onto_grid(matrix, keys[index], size, bits), (index,))
 
         return lax.fori_loop(0, len(keys), one, stack)
     change = size * perturbation(keys, stack.shape, bits, _UPDATE)
@@ -150,7 +162,7 @@ def _onto_grid(stack: Quantized, keys: jax.Array, size: Any, bits: int | None) -
     return quantized.moved(stack, change, rounded)
 
 
-def _is_quantized(node: Any) -> bool:
+def _is_quantized(node: object) -> bool:
     return isinstance(node, Quantized)
 
 
@@ -159,7 +171,7 @@ def _typed(key: jax.Array) -> jax.Array:
     return key if is_typed else jax.random.wrap_key_data(key)
 
 
-def _check(weights: Any) -> None:
+def _check(weights: object) -> None:
     leaves = jax.tree.leaves_with_path(weights, _is_quantized)
     if not leaves:
         raise ValueError("weights has nothing to tune")

@@ -4,31 +4,32 @@ import dataclasses
 import hashlib
 import json
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from anchor_jax.models import Llama, prompt_format
 from anchor_jax.models.hub import Source
 from anchor_jax.models.runtime.llama import read_config
+from anchor_jax.models.spellings import Entries
 from anchor_jax.models.weights import tuned
 from anchor_jax.models.weights.checkpoint import Weights
+from anchor_jax.models.weights.tuned import Notes
 from anchor_jax.system import files, progress
 from anchor_jax.tuning import data, folder, loop, objective
 from anchor_jax.tuning.data import Example
 from anchor_jax.tuning.parts import merge, split
 from anchor_jax.tuning.settings import Settings
 
-type Notes = dict[str, Any]
+_AVERAGED_STEPS = 25  # About so many make the running mean of the loss.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Run:
     out: Path
     source: Source
-    overrides: Mapping[str, Any] | None
+    overrides: Entries | None
     bits: int
-    about: Mapping[str, Any]  # What else `load` does, which a resumed run must share.
+    about: folder.Identity  # What else `load` does, which a resumed run must share.
     load: Callable[[Path | None], Llama]  # From a folder, or else from `source`.
     train: list[Example]
     held_out: list[Example]
@@ -70,13 +71,13 @@ class Run:
         settings = self.settings
         return split(self.load(name), full=settings.full, rank=settings.rank, seed=settings.seed)
 
-    def _start(self, identity: Mapping[str, Any], weights: Weights, frozen: Llama) -> Notes:
+    def _start(self, identity: folder.Identity, weights: Weights, frozen: Llama) -> Notes:
         # If memory runs out, that should be now, while the folder is still free for a retry.
         longest = sorted(self.train, key=lambda x: x.length)[-self.settings.batch_size :]
         loss = objective.loss(weights, frozen, data.stacked(longest, len(longest)))
         loop.finite(float(loss), "before tuning")
         before = self._evaluate(merge(weights, frozen), "before tuning")
-        notes = {"steps": self.settings.steps, "steps_done": 0, "eval_loss_before": before}
+        notes: Notes = {"steps": self.settings.steps, "steps_done": 0, "eval_loss_before": before}
         with progress.stage(f"Writing {self.out}"):
             folder.fill(self.out, identity, self.source, self.overrides, frozen, self.bits)
             self._write_format()
@@ -87,7 +88,7 @@ class Run:
         """Tells whatever loads the folder how to prompt the model, and where its answers end."""
         own = Source.of(self.out)
 
-        def update(name: str, entries: dict[str, Any]) -> None:
+        def update(name: str, entries: dict[str, object]) -> None:
             stored = own.json(name, required=False)
             if stored | entries != stored:
                 files.write_json(self.out / name, stored | entries)
@@ -101,20 +102,20 @@ class Run:
 
     def _tune(self, weights: Weights, frozen: Llama, notes: Notes) -> Notes:
         """Takes the remaining steps."""
-        start, average, total = notes["steps_done"], notes.get("train_loss"), self.settings.steps
+        start = notes["steps_done"]
+        total = self.settings.steps
+        average = notes.get("train_loss")
         steps = loop.steps(weights, frozen, self.train, self.settings, start)
         try:
             with progress.bar(steps, "Tuning", initial=start, total=total) as bar:
                 for done, loss, batch, weights in bar:
-                    average = (
-                        loss if average is None else average + (loss - average) / min(done, 25)
-                    )
+                    average = _running_mean(average, loss, done)
                     bar.set_postfix_str(f"loss {average:.3f}", refresh=False)
                     if done % self.save_every and done < total:
                         continue
                     # A step sees the weights before its update, so these have not been tried yet.
                     loop.finite(float(objective.loss(weights, frozen, batch)), f"after step {done}")
-                    latest = notes | {"steps_done": done, "train_loss": average}
+                    latest: Notes = {**notes, "steps_done": done, "train_loss": average}
                     if done == total:
                         model = merge(weights, frozen)
                         latest["eval_loss_after"] = self._evaluate(model, "after tuning")
@@ -132,6 +133,10 @@ class Run:
             return None
         loss = objective.mean_loss(model, self.held_out, self.settings.batch_size)
         return loop.finite(loss, f"on --eval {when}")
+
+
+def _running_mean(mean: float | None, loss: float, steps: int) -> float:
+    return loss if mean is None else mean + (loss - mean) / min(steps, _AVERAGED_STEPS)
 
 
 def _fingerprint(examples: list[Example]) -> str:

@@ -2,10 +2,9 @@
 
 import math
 import re
-from typing import Any
 
 from anchor_jax.models.families import llama
-from anchor_jax.models.families.family import Family, LayerSpec, Norms, slides
+from anchor_jax.models.families.family import Config, Family, LayerSpec, Norms, slides
 
 _NORMS = Norms(
     "input_layernorm",
@@ -15,7 +14,8 @@ _NORMS = Norms(
 )
 
 
-def layer(config: Any, number: int) -> LayerSpec:
+def layer(config: Config, number: int) -> LayerSpec:
+    assert config.sliding_window_pattern and config.query_pre_attn_scalar
     is_sliding = slides(config, number, (number + 1) % config.sliding_window_pattern != 0)
     return LayerSpec(
         llama.biased(config),

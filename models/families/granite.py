@@ -1,10 +1,9 @@
 """Granite: Llama with a factor on its embeddings, its scores, its branches and its logits."""
 
 import math
-from typing import Any
 
 from anchor_jax.models.families import llama
-from anchor_jax.models.families.family import Family, LayerSpec
+from anchor_jax.models.families.family import Config, Family, LayerSpec
 
 FACTORS = {
     "embedding_multiplier": 1.0,
@@ -14,9 +13,10 @@ FACTORS = {
 }
 
 
-def layer(config: Any, _: int) -> LayerSpec:
+def layer(config: Config, _: int) -> LayerSpec:
     if config.sliding_window is not None or "sliding_attention" in (config.layer_types or ()):
         raise ValueError(f"a sliding_window is not supported for model_type {config.model_type!r}")
+    assert config.attention_multiplier and config.residual_multiplier
     return LayerSpec(
         llama.biased(config),
         query_gain=config.attention_multiplier * math.sqrt(config.head_dim),

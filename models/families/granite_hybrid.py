@@ -2,16 +2,15 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 from anchor_jax.models.families import granite, llama
-from anchor_jax.models.families.family import Family, LayerSpec, Table
+from anchor_jax.models.families.family import Config, Family, LayerSpec, Table
 
 _ATTENTION = ("attention", "full_attention")  # Before and since transformers 5.
 _MLP = "model.layers.{}.shared_mlp."
 
 
-def layer(config: Any, number: int) -> LayerSpec:
+def layer(config: Config, number: int) -> LayerSpec:
     if config.mlp_bias:
         raise ValueError("mlp_bias is not supported for model_type 'granitemoehybrid'")
     if config.position_embedding_type not in ("rope", "nope", None):
@@ -23,8 +22,9 @@ def layer(config: Any, number: int) -> LayerSpec:
     return dataclasses.replace(granite.layer(config, number), rope="usual" if rotates else "none")
 
 
-def weights(config: Any) -> Table:
-    table, width = llama.weights(config), config.intermediate_size
+def weights(config: Config) -> Table:
+    table = llama.weights(config)
+    width = config.intermediate_size
     places = {
         "gate_proj": ("input_linear", (0, 2 * width)),
         "up_proj": ("input_linear", (width, 2 * width)),
@@ -37,7 +37,7 @@ def weights(config: Any) -> Table:
     return table
 
 
-def read(file: Mapping[str, Any]) -> Mapping[str, Any]:
+def read(file: Mapping[str, object]) -> Mapping[str, object]:
     """Where the file is silent, transformers assumes Mamba layers and eight experts."""
     kinds = file.get("layer_types") or file.get("layers_block_type")
     if not isinstance(kinds, list | tuple) or any(kind not in _ATTENTION for kind in kinds):
@@ -58,7 +58,7 @@ def read(file: Mapping[str, Any]) -> Mapping[str, Any]:
     }
 
 
-def written(config: Any) -> Mapping[str, Any]:
+def written(config: Config) -> Mapping[str, object]:
     return {
         "layer_types": ["attention"] * config.num_hidden_layers,
         "num_local_experts": 0,

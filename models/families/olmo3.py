@@ -1,12 +1,10 @@
 """OLMo 3: three sliding layers to a global one, and norms after the branches, not before."""
 
-from typing import Any
-
 from anchor_jax.models.families import llama
-from anchor_jax.models.families.family import Family, LayerSpec, Norms, slides
+from anchor_jax.models.families.family import Config, Family, LayerSpec, Norms, slides
 
 
-def layer(config: Any, number: int) -> LayerSpec:
+def layer(config: Config, number: int) -> LayerSpec:
     is_sliding = slides(config, number, (number + 1) % 4 != 0)
     return LayerSpec(
         llama.biased(config),
@@ -25,5 +23,10 @@ _DEFAULTS = {
     "sliding_window": 4096,
 }
 FAMILY = Family(
-    "Olmo3ForCausalLM", _DEFAULTS, layer, llama.weights, ("mlp_bias",), ("rope_local_base_freq",)
+    "Olmo3ForCausalLM",
+    _DEFAULTS,
+    layer,
+    llama.weights,
+    unread=("mlp_bias",),
+    entries=("rope_local_base_freq",),
 )

@@ -1,28 +1,40 @@
 """Qwen3 MoE: Qwen3, in which each token goes through a few of many small MLPs."""
 
-from typing import Any
-
 from anchor_jax.models.families import llama
-from anchor_jax.models.families.family import Bundle, Family, Index, LayerSpec, Table, Tensor
+from anchor_jax.models.families.family import (
+    Bundle,
+    Config,
+    Family,
+    Index,
+    LayerSpec,
+    Table,
+    Tensor,
+)
 
 
-def layer(config: Any, _: int) -> LayerSpec:
+def layer(config: Config, _: int) -> LayerSpec:
     if config.mlp_only_layers or config.decoder_sparse_step != 1 or config.mlp_bias:
         raise ValueError(
             "every layer must have experts, with no bias: mlp_only_layers, mlp_bias and a "
             "decoder_sparse_step other than 1 are not supported"
         )
+    assert config.num_experts_per_tok and config.num_experts
     if config.num_experts_per_tok > config.num_experts:
         raise ValueError(
             f"num_experts_per_tok must be at most num_experts, {config.num_experts}, "
             f"got {config.num_experts_per_tok}"
         )
-    window = config.sliding_window if config.use_sliding_window else None
-    return LayerSpec(llama.biased(config), qk_norm=True, has_experts=True, sliding_window=window)
+    sliding_window = config.sliding_window if config.use_sliding_window else None
+    return LayerSpec(
+        llama.biased(config), qk_norm=True, has_experts=True, sliding_window=sliding_window
+    )
 
 
-def weights(config: Any) -> Table:
-    hidden, wide, count = config.hidden_size, config.moe_intermediate_size, config.num_experts
+def weights(config: Config) -> Table:
+    assert config.moe_intermediate_size and config.num_experts
+    hidden = config.hidden_size
+    wide = config.moe_intermediate_size
+    count = config.num_experts
     expert = "model.layers.{}.mlp.experts.{}."
     return llama.weights(config) | {
         "router.weight": Tensor("model.layers.{}.mlp.gate.weight", (count, hidden)),
@@ -32,9 +44,12 @@ def weights(config: Any) -> Table:
     }
 
 
-def bundles(config: Any) -> dict[str, Bundle]:
+def bundles(config: Config) -> dict[str, Bundle]:
     """transformers 5 stacks a layer's experts, and some trainers save them so."""
-    hidden, wide, count = config.hidden_size, config.moe_intermediate_size, config.num_experts
+    assert config.moe_intermediate_size and config.num_experts
+    hidden = config.hidden_size
+    wide = config.moe_intermediate_size
+    count = config.num_experts
     found = {}
     for number in range(config.num_hidden_layers):
         module = f"model.layers.{number}.mlp.experts"

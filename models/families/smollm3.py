@@ -1,12 +1,11 @@
 """SmolLM3: Llama in which every fourth layer has no rotation."""
 
-from typing import Any
-
 from anchor_jax.models.families import llama
-from anchor_jax.models.families.family import Family, LayerSpec, slides
+from anchor_jax.models.families.family import Config, Family, LayerSpec, slides
 
 
-def layer(config: Any, number: int) -> LayerSpec:
+def layer(config: Config, number: int) -> LayerSpec:
+    assert config.no_rope_layer_interval
     # Despite its name, the list has a 1 where a layer rotates.
     listed = config.no_rope_layers
     rotates = listed[number] if listed else (number + 1) % config.no_rope_layer_interval != 0

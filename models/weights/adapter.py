@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -25,21 +26,10 @@ def save(folder: Path, config: LlamaConfig, weights: Weights, dtype: DTypeLike) 
         )
     saving.check_can_save(folder, weights)
     on_host = {name: np.asarray(x, np.float32) for name, x in weights.items() if name not in base}
-    table, arrays, ranks = config.weights, {}, {}
-    for stored, parts in saving.stored_tensors(config).items():
-        pairs = [
-            (table[name], on_host[f"{module}.lora_a"][at], on_host[f"{module}.lora_b"][at])
-            for name, at in parts
-            if f"{(module := name.removesuffix('.weight'))}.lora_a" in on_host
-        ]
-        if not pairs:
-            continue
-        # A fused matrix gets its parts' adapters side by side, each writing to its own rows.
-        down = np.concatenate([a for _, a, _ in pairs])
-        up, first = np.zeros((pairs[0][0].stored_shape[0], len(down)), np.float32), 0
-        for tensor, a, b in pairs:
-            up[tensor.rows, first : first + len(a)], first = b, first + len(a)
-        module = stored.removesuffix(".weight")
+
+    arrays = {}
+    ranks = {}
+    for module, down, up in _stored_adapters(config, on_host):
         for root in config.roots:  # PEFT takes the names that its model has.
             prefix = f"base_model.model.{root}.{module.removeprefix('model.')}"
             arrays[f"{prefix}.lora_A.weight"] = down / math.sqrt(down.shape[1])
@@ -49,15 +39,43 @@ def save(folder: Path, config: LlamaConfig, weights: Weights, dtype: DTypeLike) 
     saving.save(folder / BASE, config, base, dtype)
     tensors.write(folder / "adapter_model.safetensors", arrays, {"format": "pt"})
     rank = min(ranks.values())
-    others = {name: x for name, x in ranks.items() if x != rank}
+    other_ranks = {name: x for name, x in ranks.items() if x != rank}
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": str((folder / BASE).resolve()),
         "target_modules": _targets(config, sorted(ranks)),
-        **{"r": rank, "lora_alpha": rank, "rank_pattern": others, "alpha_pattern": others},
+        # PEFT multiplies by alpha over the rank, which is then 1.
+        "r": rank,
+        "lora_alpha": rank,
+        "rank_pattern": other_ranks,
+        "alpha_pattern": other_ranks,
     }
     files.write_json(folder / "adapter_config.json", settings)
+
+
+def _stored_adapters(
+    config: LlamaConfig, adapters: dict[str, np.ndarray]
+) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """A checkpoint's modules that have one, with its down [rank, inputs] and up [outputs, rank].
+
+    A fused matrix gets its parts' adapters side by side, each writing to its own rows.
+    """
+    table = config.weights
+    for stored, parts in saving.stored_tensors(config).items():
+        downs = []
+        ups = []
+        for name, at in parts:
+            module = name.removesuffix(".weight")
+            if f"{module}.lora_a" not in adapters:
+                continue
+            down = adapters[f"{module}.lora_a"][at]
+            up = np.zeros((table[name].stored_shape[0], len(down)), np.float32)
+            up[table[name].rows] = adapters[f"{module}.lora_b"][at]
+            downs.append(down)
+            ups.append(up)
+        if downs:
+            yield stored.removesuffix(".weight"), np.concatenate(downs), np.concatenate(ups, 1)
 
 
 def _targets(config: LlamaConfig, modules: list[str]) -> list[str] | str:

@@ -13,14 +13,17 @@ from jax.typing import DTypeLike
 
 from anchor_jax.models import parallel
 from anchor_jax.models.config import LlamaConfig
-from anchor_jax.models.families.family import Index, Table
+from anchor_jax.models.families.family import Index, Tensor
 from anchor_jax.models.hub import Source
 from anchor_jax.models.weights.quantized import Quantized
 from anchor_jax.system.tensors import open_file, read
 
-_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+_HEAD = "lm_head.weight"
+_EMBEDDING = "model.embed_tokens.weight"
 
-type Weights = dict[str, Any]  # By names like `q_proj.weight`; those of the layers are stacked.
+# By names like `q_proj.weight`. Each is an array or `Quantized`, with the layers as its first axis
+# if it is theirs; or only such a one's shape; or None, in a model from which it has been split.
+type Weights = dict[str, Any]
 
 
 class _Place(NamedTuple):
@@ -43,7 +46,10 @@ def spec_of(config: LlamaConfig, name: str, mesh: Mesh | None) -> jax.P:
 
 
 def check_mesh(config: LlamaConfig, mesh: Mesh | None, bits: int | None) -> None:
-    if mesh is None or not (reason := _objection(config, ways := parallel.ways(mesh), bits)):
+    if mesh is None:
+        return
+    ways = parallel.ways(mesh)
+    if not (reason := _objection(config, ways, bits)):
         return
     best = next(n for n in range(ways, 0, -1) if ways % n == 0 and not _objection(config, n, bits))
     raise ValueError(
@@ -59,9 +65,9 @@ def _objection(config: LlamaConfig, ways: int, bits: int | None) -> str | None:
             return f"must divide {name}, {getattr(config, name)}"
     for tensor in reversed(config.weights.values()):
         if bits is not None and tensor.split == "inputs":
-            groups = Quantized._abstract(tensor.shape, bits)._scales.shape[-1]
-            if groups % ways:
-                return f"with bits={bits} must divide the {groups} scales of a row"
+            scales = Quantized._abstract(tensor.shape, bits)._scales.shape[-1]
+            if scales % ways:
+                return f"with bits={bits} must divide the {scales} scales of a row"
     return None
 
 
@@ -69,12 +75,11 @@ def load(
     source: Source, config: LlamaConfig, dtype: DTypeLike, mesh: Mesh | None, bits: int | None
 ) -> Weights:
     """The host holds one tensor at a time; each goes straight into its place on the devices."""
-    tensors = config.weights
-    files = _locate(source, config, tensors)
+    places = _locate(source, config)
 
-    def converted(name: str, stored: str) -> Any:
-        array = read(*files[stored])[tensors[name].rows]
-        if bits is None or not tensors[name].is_projection:
+    def converted(tensor: Tensor, stored: str) -> np.ndarray | Quantized:
+        array = read(*places[stored])[tensor.rows]
+        if bits is None or not tensor.is_projection:
             return array.astype(dtype, copy=False)
         try:
             return Quantized.of(array, bits)
@@ -82,15 +87,17 @@ def load(
             raise ValueError(f"tensor {stored}: {error}") from error
 
     weights = abstract(config, dtype, mesh, bits)
-    for name, tensor in tensors.items():
+    for name, tensor in config.weights.items():
         spec = spec_of(config, name, mesh)
-        one = parallel.sharding(mesh, jax.P(*spec[len(tensor.stack(config)) :]))
+        # One stored tensor lacks the stack's axes.
+        sharding = parallel.sharding(mesh, jax.P(*spec[len(tensor.stack(config)) :]))
+        put = functools.partial(place, sharding=sharding)
         for stored, at in tensor.stored_names(config).items():
-            value = jax.tree.map(functools.partial(place, sharding=one), converted(name, stored))
+            value = jax.tree.map(put, converted(tensor, stored))
             if not tensor.is_stacked:
                 weights[name] = value
                 continue
-            if not any(at):
+            if not any(at):  # The first of its stack.
                 weights[name] = jax.tree.map(
                     lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), weights[name]
                 )
@@ -104,8 +111,8 @@ def abstract(
 ) -> Weights:
     """Shapes alone: enough to compile a model."""
 
-    def one(name: str, shape: tuple[int, ...]) -> Any:
-        like: Any = jax.ShapeDtypeStruct(shape, dtype)
+    def one(name: str, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct | Quantized:
+        like: jax.ShapeDtypeStruct | Quantized = jax.ShapeDtypeStruct(shape, dtype)
         if bits is not None and config.weights[name].is_projection:
             like = Quantized._abstract(shape, bits)
         sharding = parallel.sharding(mesh, spec_of(config, name, mesh))
@@ -131,15 +138,17 @@ def random(config: LlamaConfig, dtype: DTypeLike, mesh: Mesh | None, key: jax.Ar
     """Weights that keep activations near unit size."""
 
     def draw(name: str, like: jax.ShapeDtypeStruct, key: jax.Array) -> jax.Array:
-        if "norm" in name or name.endswith(".bias"):
-            return jnp.full(like.shape, ("norm" in name) * (1 - config.family.norm_offset), dtype)
+        if "norm" in name:
+            return jnp.full(like.shape, 1 - config.family.norm_offset, dtype)
+        if name.endswith(".bias"):
+            return jnp.zeros(like.shape, dtype)
         return jax.random.normal(key, like.shape, dtype) / math.sqrt(like.shape[-1])
 
-    shapes, weights = abstract(config, dtype, mesh), {}
+    shapes = abstract(config, dtype, mesh)
+    weights = {}
     for (name, like), own in zip(shapes.items(), jax.random.split(key, len(shapes)), strict=True):
-        weights[name] = jax.jit(functools.partial(draw, name, like), out_shardings=like.sharding)(
-            own
-        )
+        draw_in_place = jax.jit(functools.partial(draw, name, like), out_shardings=like.sharding)
+        weights[name] = draw_in_place(own)
     return weights
 
 
@@ -154,48 +163,58 @@ def _shards(source: Source) -> list[Path]:
     return [source.require(file) for file in sorted(set(places.values()))]
 
 
-def _check_header(name: str, header: Any, wanted: tuple[int, ...]) -> None:
-    if (shape := tuple(header.get_shape())) != wanted:
+def _check_header(name: str, shape: tuple[int, ...], kind: str, wanted: tuple[int, ...]) -> None:
+    if shape != wanted:
         raise ValueError(f"tensor {name} is {shape}; config.json needs {wanted}")
-    if (kind := header.get_dtype()) not in ("F32", "BF16", "F16", "F64"):
+    if kind not in ("F32", "BF16", "F16", "F64"):
         raise ValueError(f"tensor {name} is {kind}; it must be F32, BF16 or F16")
 
 
-def _locate(source: Source, config: LlamaConfig, tensors: Table) -> dict[str, _Place]:
+def _locate(source: Source, config: LlamaConfig) -> dict[str, _Place]:
     """Where each stored tensor lies, once every header has been checked."""
-    shapes = {name: t.stored_shape for t in tensors.values() for name in t.stored_names(config)}
-    bundles = config.family.bundles(config)
-    allowed = {_HEAD: shapes[_EMBEDDING]} | shapes | {name: x.shape for name, x in bundles.items()}
-    files: dict[str, _Place] = {}
-    for path in _shards(source):
-        with open_file(path) as file:
-            for stored in file.keys():  # noqa: SIM118 (not a dict)
-                name = config.family.rename(stored)
-                if name is None or name.endswith("rotary_emb.inv_freq"):  # Old files have that.
-                    continue
-                if name in allowed:
-                    _check_header(name, file.get_slice(stored), allowed[name])
-                parts = bundles[name].parts if name in bundles else {name: ()}
-                for part, index in parts.items():
-                    if part in files:
-                        raise ValueError(f"tensor {part} is in both {files[part].path} and {path}")
-                    files[part] = _Place(path, stored, index)
-
-    if config.tie_word_embeddings and (head := files.pop(_HEAD, None)):
-        embedding = files.setdefault(_EMBEDDING, head)
+    shapes = {
+        name: tensor.stored_shape
+        for tensor in config.weights.values()
+        for name in tensor.stored_names(config)
+    }
+    places = _read_headers(source, config, shapes)
+    if config.tie_word_embeddings and (head := places.pop(_HEAD, None)):
+        embedding = places.setdefault(_EMBEDDING, head)
         if embedding != head and not np.array_equal(read(*head), read(*embedding)):
             raise ValueError(
                 f"config.json ties the embeddings, but {_HEAD} differs from {_EMBEDDING}; "
                 "override tie_word_embeddings to false to use it"
             )
-    for fault, names in (
-        ("lacks", shapes.keys() - files),
-        ("has unexpected", files - shapes.keys()),
-    ):
+    faults = {"lacks": shapes.keys() - places, "has unexpected": places - shapes.keys()}
+    for fault, names in faults.items():
         if names:
             listed = ", ".join(sorted(names)[:4]) + (", ..." if len(names) > 4 else "")
             raise ValueError(f"model {source.name!r} {fault} tensors ({len(names)}): {listed}")
-    return files
+    return places
+
+
+def _read_headers(
+    source: Source, config: LlamaConfig, shapes: dict[str, tuple[int, ...]]
+) -> dict[str, _Place]:
+    """Every tensor that the files hold, by the table's stored name. A bundle gives its parts."""
+    bundles = config.family.bundles(config)
+    wanted = {_HEAD: shapes[_EMBEDDING]} | shapes | {name: x.shape for name, x in bundles.items()}
+    places: dict[str, _Place] = {}
+    for path in _shards(source):
+        with open_file(path) as file:
+            for in_file in file.keys():  # noqa: SIM118 (not a dict)
+                name = config.family.rename(in_file)
+                if name is None or name.endswith("rotary_emb.inv_freq"):  # Old files have that.
+                    continue
+                if name in wanted:
+                    header = file.get_slice(in_file)
+                    _check_header(name, tuple(header.get_shape()), header.get_dtype(), wanted[name])
+                parts = bundles[name].parts if name in bundles else {name: ()}
+                for part, index in parts.items():
+                    if part in places:
+                        raise ValueError(f"tensor {part} is in both {places[part].path} and {path}")
+                    places[part] = _Place(path, in_file, index)
+    return places
 
 
 def place(array: np.ndarray, sharding: jax.sharding.Sharding | None) -> jax.Array:
@@ -205,14 +224,15 @@ def place(array: np.ndarray, sharding: jax.sharding.Sharding | None) -> jax.Arra
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4), donate_argnums=0)
-def _set_layer(stack: Any, value: Any, at: tuple[int, ...], mesh: Mesh | None, spec: jax.P) -> Any:
+def _set_layer[Tree](
+    stack: Tree, value: Tree, at: tuple[int, ...], mesh: Mesh | None, spec: jax.P
+) -> Tree:
     specs = (spec, jax.P(*spec[len(at) :]), jax.P())
     return parallel.on_shards(with_layer, mesh, specs, spec)(stack, value, at)
 
 
-def with_layer[Tree](stack: Tree, value: Tree, at: Any) -> Tree:
-    """`at` is a layer, or a layer and an expert."""
-    at = at if isinstance(at, tuple) else (at,)
+def with_layer[Tree](stack: Tree, value: Tree, at: tuple[int | jax.Array, ...]) -> Tree:
+    """`stack` with `value` in its place. `at` is a layer, or a layer and an expert."""
 
     def put(all_: jax.Array, one: jax.Array) -> jax.Array:
         corner = (*at, *[jnp.zeros_like(at[0])] * one.ndim)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import filelock
 import jax
@@ -24,9 +23,8 @@ type _Parts = list[tuple[str, tuple[int, ...]]]
 
 
 def check_can_save(folder: Path, weights: Weights) -> None:
-    if found := sorted(
-        x.name for x in [*folder.glob("*.safetensors"), *folder.glob("config.json")]
-    ):
+    existing = [*folder.glob("*.safetensors"), *folder.glob("config.json")]
+    if found := sorted(x.name for x in existing):
         raise FileExistsError(
             f"{folder} already holds a checkpoint's {found[0]}; delete it, or choose another folder"
         )
@@ -58,13 +56,14 @@ def _write_weights(folder: Path, config: LlamaConfig, weights: Weights, dtype: D
     shards = list(_shards(config, np.dtype(dtype).itemsize))
     places: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
-        part = f"-{number:05}-of-{len(shards):05}" * (len(shards) > 1)
+        suffix = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
+        file = f"model{suffix}.safetensors"
         arrays = {
             stored: np.concatenate([_plain(weights, *x) for x in parts]).astype(dtype)
             for stored, parts in shard.items()
         }
-        tensors.write(folder / f"model{part}.safetensors", arrays, {"format": "pt"})
-        places |= dict.fromkeys(shard, f"model{part}.safetensors")
+        tensors.write(folder / file, arrays, {"format": "pt"})
+        places |= dict.fromkeys(shard, file)
     if len(shards) > 1:
         files.write_json(
             folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": places}
@@ -81,26 +80,31 @@ def stored_tensors(config: LlamaConfig) -> dict[str, _Parts]:
 
 def _shards(config: LlamaConfig, itemsize: int) -> Iterator[dict[str, _Parts]]:
     shard: dict[str, _Parts] = {}
-    table, size = config.weights, 0
+    size = 0
+    table = config.weights
     for stored, parts in stored_tensors(config).items():
-        more = math.prod(table[parts[0][0]].stored_shape) * itemsize
+        name, _ = parts[0]
+        more = math.prod(table[name].stored_shape) * itemsize
         if shard and size + more > _SHARD_BYTES:
             yield shard
-            shard, size = {}, 0
-        shard[stored], size = parts, size + more
+            shard = {}
+            size = 0
+        shard[stored] = parts
+        size += more
     yield shard
 
 
 def _plain(weights: Weights, name: str, at: tuple[int, ...]) -> np.ndarray:
     """One tensor in float32: widened if it is quantized, and with its adapter added."""
 
-    def on_host(name: str) -> Any:
+    def on_host(name: str) -> np.ndarray:
         x = jax.device_get(jax.tree.map(lambda x: x[at], weights[name]))
         return np.asarray(x.widen() if isinstance(x, Quantized) else x, np.float32)
 
-    tensor, module = on_host(name), name.removesuffix(".weight")
+    tensor = on_host(name)
+    module = name.removesuffix(".weight")
     if f"{module}.lora_a" not in weights:
         return tensor
-    return (
-        tensor + on_host(f"{module}.lora_b") @ on_host(f"{module}.lora_a") / tensor.shape[1] ** 0.5
-    )
+    down = on_host(f"{module}.lora_a")  # [rank, inputs]
+    up = on_host(f"{module}.lora_b")  # [outputs, rank]
+    return tensor + up @ down / tensor.shape[1] ** 0.5

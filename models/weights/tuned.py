@@ -3,19 +3,20 @@
 import contextlib
 import json
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
+from safetensors import safe_open
 
 from anchor_jax.models import parallel
 from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.hub import Source
+from anchor_jax.models.spellings import Entries
 from anchor_jax.models.weights import checkpoint
 from anchor_jax.models.weights.checkpoint import Weights
 from anchor_jax.models.weights.quantized import BITS, Quantized
@@ -29,11 +30,21 @@ _SECTION = "anchor_jax"  # Of config.json.
 _ROPE = {"rope_scaling", "rope_parameters"}
 
 
+class Notes(TypedDict, total=False):
+    """How far a run had come when it wrote a checkpoint. The frozen weights' file has none."""
+
+    steps: int
+    steps_done: int
+    eval_loss_before: float | None
+    train_loss: float
+    eval_loss_after: float | None
+
+
 class UnfinishedWarning(UserWarning):
     """The run that wrote a folder has not reached its last step."""
 
 
-def check_version(where: object, version: Any) -> None:
+def check_version(where: object, version: object) -> None:
     if str(version) != str(VERSION):
         raise ValueError(
             f"{where} has format version {version}, and this anchor-jax reads version {VERSION}"
@@ -45,14 +56,15 @@ def stored_bits(source: Source) -> int | None:
     return _section(source).get("bits")
 
 
-def with_stored_overrides(source: Source, overrides: Mapping[str, Any] | None) -> dict[str, Any]:
+def with_stored_overrides(source: Source, overrides: Entries | None) -> Entries:
     """Those that the model was tuned with, under the caller's."""
-    stored, given = _section(source).get("overrides", {}), dict(overrides or {})
+    stored = _section(source).get("overrides", {})
+    given = dict(overrides or {})
     replaced = _ROPE if _ROPE & given.keys() else set()  # Two spellings of one thing.
     return {name: x for name, x in stored.items() if name not in replaced} | given
 
 
-def config_for(source: Source, bits: int, overrides: Mapping[str, Any] | None) -> dict[str, Any]:
+def config_for(source: Source, bits: int, overrides: Entries | None) -> Entries:
     """The config.json of a model tuned from `source`."""
     section = {
         "format": VERSION,
@@ -62,12 +74,12 @@ def config_for(source: Source, bits: int, overrides: Mapping[str, Any] | None) -
     return source.json("config.json") | {_SECTION: section}
 
 
-def write(path: Path, weights: Weights, notes: Mapping[str, Any]) -> None:
+def write(path: Path, weights: Weights, notes: Notes) -> None:
     metadata = {"anchor_jax_format": str(VERSION), "notes": json.dumps(notes)}
     tensors.write(path, {name: np.asarray(x) for name, x in _flat(weights).items()}, metadata)
 
 
-def notes(path: Path) -> dict[str, Any]:
+def notes(path: Path) -> Notes:
     with tensors.open_file(path) as file:
         return _notes_in(file, path)
 
@@ -77,19 +89,21 @@ def load(
 ) -> Weights:
     with contextlib.ExitStack() as stack:
         # Each is opened once, since a live run may replace it at any time.
-        files: dict[str, Any] = {}
+        files: dict[str, safe_open] = {}  # By the names of their tensors.
         for path in (source.require(FROZEN), source.require(TUNED)):
             file = stack.enter_context(tensors.open_file(path))
             files |= dict.fromkeys(file.keys(), file)
             found = _notes_in(file, path)
-        if (done := found.get("steps_done")) != (planned := found.get("steps")):
+        done = found.get("steps_done")  # In the notes of the tuned weights, which came last.
+        planned = found.get("steps")
+        if done != planned:
             message = f"{source.name} has had only {done} of its run's {planned} steps"
             warnings.warn(message, UnfinishedWarning, stacklevel=3)
         return _read(files, checkpoint.abstract(config, dtype, bits=bits), config, mesh)
 
 
 def _read(
-    files: dict[str, Any], wanted: Weights, config: LlamaConfig, mesh: Mesh | None
+    files: dict[str, safe_open], wanted: Weights, config: LlamaConfig, mesh: Mesh | None
 ) -> Weights:
     def read(name: str, like: jax.ShapeDtypeStruct, weight: str) -> jax.Array:
         if name not in files:
@@ -127,14 +141,15 @@ def _section(source: Source) -> dict[str, Any]:
     return section
 
 
-def _notes_in(file: Any, path: Path) -> dict[str, Any]:
+def _notes_in(file: safe_open, path: Path) -> Notes:
     metadata = file.metadata() or {}
     check_version(path, metadata.get("anchor_jax_format"))
     return parse_json(metadata.get("notes", "{}"), path)
 
 
-def _flat(weights: Weights) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
+def _flat(weights: Weights) -> Weights:
+    """As a file has them: a `Quantized` is two tensors."""
+    flat = {}
     for name, x in weights.items():
         if isinstance(x, Quantized):
             flat |= {f"{name}.codes": x._codes, f"{name}.scales": x._scales}
