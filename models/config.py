@@ -334,7 +334,12 @@ def _common_part(spec: LayerSpec) -> LayerSpec:
 
 
 def token_ids(value: object) -> tuple[int, ...]:
-    ids = value if isinstance(value, list | tuple) else [] if value is None else [value]
-    if not all(isinstance(x, int) for x in ids):
-        raise ValueError(f"eos_token_id must be a token id or a list of them, got {value!r}")
-    return tuple(ids)
+    """An `eos_token_id`, in any of its forms."""
+    match value:
+        case None:
+            return ()
+        case int():
+            return (value,)
+        case list() | tuple() if all(isinstance(x, int) for x in value):
+            return tuple(value)
+    raise ValueError(f"eos_token_id must be a token id or a list of them, got {value!r}")

@@ -1,6 +1,6 @@
 """Refuses the entries of a `config.json` that the decoder would get wrong."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from anchor_jax.models.spellings import Entries
 from anchor_jax.nn.rope import ORIGINAL
@@ -41,13 +41,10 @@ def check_size(name: str, value: object, most: float = MOST_SIZE) -> None:
     raise ValueError(f"{name} must be a positive {kind}, at most {most:,}, got {value!r}")
 
 
-def check_list(name: str, value: object, least: int) -> None:
-    match value:
-        case list() | tuple() if len(value) >= least and all(
-            isinstance(x, str | int) for x in value
-        ):
-            return
-    raise ValueError(f"{name} must be a list with an entry a layer, got {value!r}")
+def check_list(name: str, value: Iterable[object], least: int) -> None:
+    is_long_enough = isinstance(value, list | tuple) and len(value) >= least
+    if not (is_long_enough and all(isinstance(x, str | int) for x in value)):
+        raise ValueError(f"{name} must be a list with an entry a layer, got {value!r}")
 
 
 def context_without_dual_chunks(file: Entries) -> int | None:

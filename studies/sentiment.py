@@ -15,7 +15,7 @@ import numpy as np
 import optax
 
 from anchor_jax.models import Llama, Tokenizer
-from anchor_jax.models.decoder.forward import forward, logits_of
+from anchor_jax.models.decoder.forward import logits_of
 from anchor_jax.models.weights.checkpoint import Weights
 from anchor_jax.system import files, hardware, progress
 from anchor_jax.tuning import data, loop, merge, objective, split
@@ -64,7 +64,7 @@ def score(model: Llama, examples: Sequence[Example]) -> dict[str, float]:
 @jax.jit
 def _next_token(model: Llama, batch: Batch) -> jax.Array:
     """Its log-probabilities [B, V]."""
-    hidden = forward(model, batch.tokens, batch.counts).hidden  # [B, T, hidden]
+    hidden = objective.forward_on(model, batch).hidden  # [B, T, hidden]
     return jax.nn.log_softmax(logits_of(model, hidden[np.arange(len(hidden)), batch.counts - 1]))
 
 

@@ -1,6 +1,5 @@
 """All that a turn on a GPU should measure, most valuable first, since the turn may be short."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -144,7 +143,9 @@ def _with_8b(backend: str, *flags: str) -> Callable[[float], Result]:
 
 
 def _check(title: str, backend: str, **job: object) -> Step:
-    checking = functools.partial(trial.run, backend, backends.Target.here().gpu, **job)
+    def checking(seconds: float) -> Result:
+        return trial.run(backend, backends.Target.here().gpu, seconds, **job)
+
     return Step(title, backend, checking, most_seconds=240 if "only" in job else 420)
 
 

@@ -23,11 +23,12 @@ _FLAX_BOOKKEEPING = "_pytree__"
 def weights_of(module: object) -> str:
     """A hash of its arrays, less the state of its random numbers, which moves with each draw."""
     leaves = _leaves(module)
-    if not leaves or not all(isinstance(x, jax.Array | np.ndarray) for x in leaves):
+    arrays = [x for x in leaves if isinstance(x, jax.Array | np.ndarray)]
+    if not arrays or len(arrays) < len(leaves):
         raise TypeError(
             f"model must be the module that fills the cache, got {type(module).__name__}"
         )
-    return tensors.digest(leaves)
+    return tensors.digest(arrays)
 
 
 def settings_of(module: object) -> dict[str, str]:

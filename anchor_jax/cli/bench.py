@@ -239,7 +239,7 @@ def _whole_model(args: argparse.Namespace) -> tuple[str, list[Row]]:
     density = None if args.fit_inputs else args.density
     row = model_bench.run(model, args.model, tokens, density, args.repeats, args.torch_python)
     if args.calibration:
-        row["config"] = options.setting_fields(args)["config"]
+        row["config"]["budget"] = None  # Each head has its own.
         row["calibration"] = args.calibration
     backend = options.backend(args, model.config.head_dim)
     return backend, [{"model": args.model, "inputs": inputs, **row}]

@@ -12,7 +12,7 @@ from anchor_jax import anchor_attention
 from anchor_jax.core.mask import Mask
 from anchor_jax.models import Llama
 from anchor_jax.models.calibration import Setting, config_of
-from anchor_jax.models.decoder.forward import forward, logits_of
+from anchor_jax.models.decoder.forward import Pass, forward, logits_of
 from anchor_jax.models.decoder.strategy import Strategy, limits_of
 from anchor_jax.models.weights.checkpoint import Weights
 from anchor_jax.op.attention import select
@@ -67,7 +67,7 @@ def holding_loss(
         return out, folded
 
     strategy = Strategy(attend, (held, limits_of(model)))
-    hidden, _, used = forward(model, batch.tokens, batch.counts, strategy=strategy)
+    hidden, _, used = forward_on(model, batch, strategy)
     return _losses_of(model, hidden, batch).sum() / (batch.targets >= 0).sum(), used
 
 
@@ -88,7 +88,11 @@ def _unfolded(folded: jax.Array, groups: int) -> jax.Array:
 def completion_losses(model: Llama, batch: Batch) -> jax.Array:
     """Each sequence's negative log-likelihood [B], in nats."""
     model = model.with_attention(_sparsity(model, batch))
-    return _losses_of(model, forward(model, batch.tokens, batch.counts).hidden, batch)
+    return _losses_of(model, forward_on(model, batch).hidden, batch)
+
+
+def forward_on(model: Llama, batch: Batch, strategy: Strategy | None = None) -> Pass:
+    return forward(model, jnp.asarray(batch.tokens), jnp.asarray(batch.counts), strategy=strategy)
 
 
 def _sparsity(model: Llama, batch: Batch) -> Setting | None:

@@ -157,7 +157,7 @@ def _onto_grid(stack: Quantized, keys: jax.Array, size: ArrayLike, bits: int | N
             return with_layer(stack, _onto_grid(matrix, keys[index], size, bits), (index,))
 
         return lax.fori_loop(0, len(keys), one, stack)
-    change = size * perturbation(keys, stack.shape, bits, _UPDATE)
+    change = jnp.asarray(size) * perturbation(keys, stack.shape, bits, _UPDATE)
     rounded = functools.partial(round_stochastically, jax.random.fold_in(keys, _ONTO_GRID))
     return quantized.moved(stack, change, rounded)
 

@@ -31,7 +31,7 @@ class LayerSpec:
     rope: Literal["usual", "local", "none"] = "usual"  # The local one has its own base, unscaled.
 
 
-@dataclasses.dataclass(frozen=True)  # So that its members are read-only, as that class's are.
+@dataclasses.dataclass(frozen=True, match_args=False)  # To say that its members are read-only.
 class Config(Protocol):
     """What families read of a `LlamaConfig`, which imports them.
 

@@ -149,7 +149,7 @@ def _notes_in(file: safe_open, path: Path) -> Notes:
 
 def _flat(weights: Weights) -> Weights:
     """As a file has them: a `Quantized` is two tensors."""
-    flat = {}
+    flat: Weights = {}
     for name, x in weights.items():
         if isinstance(x, Quantized):
             flat |= {f"{name}.codes": x._codes, f"{name}.scales": x._scales}

@@ -109,14 +109,20 @@ class LossTest(absltest.TestCase):
             places=3,
         )
 
-    def test_held_stripes_are_the_ones_used(self):
+    def test_held_stripes_are_the_ones_used_and_those_that_flip_change_the_slope(self):
         """In three groups, the middle one is folded onto itself."""
-        tuned, frozen = split(self.model.with_attention(AnchorConfig(budget=0.9)))
-        batch = data.stacked([example(1500, 16)], 1)
-        loss = jax.jit(lambda held: objective.holding_loss(tuned, held, frozen, batch))
-        own, words = loss(None)
-        self.assertAlmostEqual(float(loss(words)[0]), float(own), places=5)
-        self.assertGreater(abs(loss(0 * words)[0] - own), 1e-3)
+        model = self.model.with_attention(AnchorConfig(budget=0.9))
+        tuned, frozen = split(model)
+        long = example(1484, 32)  # Of the shape that the study makes, so that it compiles nothing.
+        batch = data.stacked([long], 1)
+        loss = jax.jit(objective.holding_loss)
+        own, words = loss(tuned, None, frozen, batch)
+        self.assertAlmostEqual(float(loss(tuned, words, frozen, batch)[0]), float(own), places=5)
+        self.assertGreater(abs(loss(tuned, 0 * words, frozen, batch)[0] - own), 1e-3)
+
+        (row,) = stripe_flips.slopes(model, long.prompt + long.completion, 1)
+        self.assertBetween(row["flipped"], 1e-5, 0.1)
+        self.assertNotEqual(row["free"], row["held"])
 
     def test_a_calibration_selects_the_stripes_that_are_held(self):
         budgets = np.geomspace(0.01, 4, 16).reshape(2, 8)
@@ -127,12 +133,16 @@ class LossTest(absltest.TestCase):
         self.assertAlmostEqual(float(held), float(objective.loss(tuned, frozen, batch)), places=5)
 
     def test_a_step_runs_at_8k_tokens_through_sparse_attention(self):
-        sparse, long = self.model.with_attention(AnchorConfig(theta=3.0)), example(8177, 16)
+        narrow = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
+        folder = support.write_checkpoint(support.scratch(self), **narrow)
+        dense = Llama.from_pretrained(folder, attention=None, bits=4)
+        sparse = dense.with_attention(AnchorConfig(theta=3.0))
+        long = example(8177, 16)
         tuned, frozen = split(sparse)
         (done,) = loop.steps(tuned, frozen, [long], Settings(steps=1, eps=1e-5))
         self.assertEqual(done.batch.tokens.shape, (1, 8192))
         self.assertGreater(np.abs(done.tuned["q_proj.lora_b"]).max(), 0)
-        sparse_loss, dense_loss = (objective.mean_loss(x, [long], 1) for x in (sparse, self.model))
+        sparse_loss, dense_loss = (objective.mean_loss(x, [long], 1) for x in (sparse, dense))
         self.assertLess(abs(done.loss - sparse_loss), 0.1 * abs(done.loss - dense_loss))
 
 
@@ -146,15 +156,8 @@ class BenchmarksTest(absltest.TestCase):
             [sentiment.score(tuned, x)["accuracy"] for x in (examples, swapped)], [1, 0]
         )
         tuned = sentiment.mezo(model, examples, Settings(steps=100))
-        self.assertLess(*(sentiment.score(x, examples)["loss"] for x in (tuned, model)))
-
-    def test_stripes_that_flip_are_counted_and_change_the_slope(self):
-        model = Llama.from_pretrained(
-            support.tiny_folder(), attention=AnchorConfig(theta=3.0, step=1), bits=4
-        )
-        (row,) = stripe_flips.slopes(model, support.random_tokens(1025).tolist(), 1)
-        self.assertBetween(row["flipped"], 1e-5, 0.1)
-        self.assertNotEqual(row["free"], row["held"])
+        untuned = merge(*split(model))  # New adapters change nothing, and it shares the compile.
+        self.assertLess(*(sentiment.score(x, examples)["loss"] for x in (tuned, untuned)))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import shutil
 import signal
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import filelock
 import numpy as np
@@ -39,17 +40,21 @@ def finished(kind):
     return out, support.command_json(*arguments(out, *FLAGS[kind]))
 
 
-def killed_while_saving_step_5(*words):
-    """Its own SIGKILL, with the new checkpoint staged and the old one not yet replaced."""
+def stopped_while_saving_step_5(stop, *words):
+    """With the new checkpoint staged, and the old one not yet replaced."""
     replace = Path.replace
 
-    def replace_or_die(staged, path):
+    def replace_or_stop(staged, path):
         if path.name == tuned.TUNED and tuned.notes(staged)["steps_done"] == 5:
-            signal.raise_signal(signal.SIGKILL)
+            stop()
         return replace(staged, path)
 
-    Path.replace = replace_or_die
-    support.command(*words)
+    with mock.patch.object(Path, "replace", replace_or_stop):
+        return support.command(*words, "--save-every", 1)
+
+
+def killed_while_saving_step_5(*words):
+    stopped_while_saving_step_5(lambda: signal.raise_signal(signal.SIGKILL), *words)
 
 
 def contents(folder):
@@ -85,15 +90,24 @@ class TuneTest(parameterized.TestCase):
         self.assertEqual(support.command_json(*words)["text"], "a")
         self.assert_refused("tuned at 4 bits, not 8", *words, "--bits", 8)
 
-    @parameterized.parameters("lora", "full")
-    def test_a_killed_run_resumes_to_the_same_weights(self, kind):
+    def test_a_killed_run_resumes_to_the_same_weights(self):
         out = support.scratch(self)
-        words = arguments(out, *FLAGS[kind])
-        process = support.start(killed_while_saving_step_5, *words, "--save-every", "1")
+        process = support.start(killed_while_saving_step_5, *arguments(out, *FLAGS["lora"]))
         self.addCleanup(process.kill)
         process.communicate()
         self.assertEqual(process.returncode, -signal.SIGKILL)
-        result, (unbroken, wanted) = support.command_json(*words), finished(kind)
+        self.check_it_resumes(out, "lora")
+
+    def test_a_run_on_the_integers_resumes_to_the_same_weights(self):
+        out = support.scratch(self)
+        full_disk = mock.Mock(side_effect=OSError("no space left"))
+        status, _, _ = stopped_while_saving_step_5(full_disk, *arguments(out, *FLAGS["full"]))
+        self.assertEqual(status, 1)
+        self.check_it_resumes(out, "full")
+
+    def check_it_resumes(self, out, kind):
+        result = support.command_json(*arguments(out, *FLAGS[kind]))
+        unbroken, wanted = finished(kind)
         self.assertEqual(result["resumed_from"], 4)
         for name in ("steps_done", "train_loss", "eval_loss_before", "eval_loss_after"):
             self.assertEqual(result[name], wanted[name])
