@@ -34,7 +34,7 @@ def run(model: Llama, tokens: np.ndarray, counts: tuple[int, ...]) -> list[dict[
     return [
         {
             "devices": count,
-            "dealt": _busiest(by_group, Deal(count, groups, step).owner(places), count),
+            "dealt": _busiest(by_group, np.asarray(Deal(count, groups, step).owner(places)), count),
             "in_order": _busiest(by_group, np.arange(groups) * count // groups, count),
             "by_heads": None
             if model.config.num_key_value_heads % count

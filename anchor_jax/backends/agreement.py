@@ -11,7 +11,7 @@ import jax
 from jax._src import distributed  # JAX has no public way to reach the store.
 
 
-def shared[T](question: str, answer: Callable[[], T], timeout: float) -> T:
+def first_answer[T](question: str, answer: Callable[[], T], timeout: float) -> T:
     """What `answer` gave in the first process to ask, after a trip through JSON.
 
     The others wait `timeout` seconds for it, at most.

@@ -2,11 +2,14 @@
 
 A row with the weight `p = exp(score - lse)` for a value `v` gives that score the gradient
 `p * (d_out . v - delta)`. A stripe's weight is a constant in its score.
+
+It takes one group of one KV head at a time. R counts the group's rows, H the query heads of the KV
+head, and C the keys of a tile. Each level carries `Gradients` of just the rows that it covers.
 """
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +18,7 @@ from jax import lax
 from anchor_jax.backends import tiles
 from anchor_jax.backends.tasks import Backward, Gradients, Plan
 from anchor_jax.core import bits
+from anchor_jax.core.geometry import by_kv_head
 from anchor_jax.core.mask import Mask
 from anchor_jax.core.online_softmax import precision_for, scores_of
 from anchor_jax.core.scoring import Scoring
@@ -22,124 +26,154 @@ from anchor_jax.pallas_kernels.blocks import BLOCK
 
 
 class _Rows(NamedTuple):
-    """All float32. A row that is not real has zeros, and an infinite log-sum-exp."""
+    """All that is known of some rows."""
 
-    query: jax.Array  # [..., D], scaled.
-    d_out: jax.Array
+    query: jax.Array  # [..., D]
+    d_out: jax.Array  # [..., D]
     lse: jax.Array  # [...]
-    delta: jax.Array
+    delta: jax.Array  # [...]
+
+
+class _Head(NamedTuple):
+    """One KV head of one sequence."""
+
+    sequence: jax.Array  # Its index in B.
+    kv_head: jax.Array  # Its index in K.
+    mask: Mask  # With no batch axis.
+    keys: jax.Array  # [S, D]
+    values: jax.Array  # [S, D]
 
 
 class _Group(NamedTuple):
-    """Of one KV head of one sequence."""
-
-    mask: Mask
-    keys: jax.Array  # [S, D]
-    values: jax.Array
-    start: jax.Array
-    rows: _Rows  # [step * 128, heads, ...]
-    has_say: jax.Array
-    low: jax.Array
-    planes: jax.Array  # [heads, planes, W]
-
-
-type _Sums = tuple[jax.Array, ...]  # The gradients of some scaled rows, the keys and the values.
+    start: jax.Array  # The position of its first row.
+    indices: jax.Array  # [R]: of the rows, in the query array. T for one that is not real.
+    # float32 [R, H], with the query scaled. A row that is not real has zeros, and an infinite lse.
+    rows: _Rows
+    has_say: jax.Array  # bool [R]
+    low: jax.Array  # Its first candidate.
+    planes: jax.Array  # [H, planes, W]
 
 
 def gradients(task: Backward, plan: Plan) -> Gradients:
     """In float32."""
-    (batch_size, length, heads, _), kv_heads = task.query.shape, task.key.shape[2]
-    shared, size = heads // kv_heads, plan.step * BLOCK
-    query, d_out, lse, delta = (
-        x.reshape(batch_size, length, kv_heads, shared, *x.shape[3:])
-        for x in (task.query, task.d_out, task.lse, task.delta)
+    batch_size, _, kv_heads, _ = task.key.shape
+    group_rows = plan.step * BLOCK
+    by_head = (by_kv_head(x, kv_heads) for x in (task.query, task.d_out, task.lse, task.delta))
+    all_rows = _Rows(*by_head)  # [B, T, K, H]
+
+    def one_head(index: jax.Array, total: Gradients) -> Gradients:
+        sequence, kv_head = jnp.divmod(index, kv_heads)
+        mask = task.mask.of_sequence(sequence)
+        at_head = (sequence, slice(None), kv_head)
+        head = _Head(sequence, kv_head, mask, task.key[at_head], task.value[at_head])
+
+        def one_group(number: jax.Array, sums: Gradients) -> Gradients:
+            """`sums` has all the queries' gradients, and this head's keys' and values'."""
+            group = _group(task, plan, all_rows, head, number)
+            own = sums._replace(query=jnp.zeros_like(group.rows.query))
+            own = _through_exact_region(head, group, plan, own)
+            own = _through_stripes(head, group, plan, own)
+            d_rows = own.query * plan.scoring.scale  # From the scaled rows to the query.
+            d_query = sums.query.at[sequence, group.indices, kv_head].set(d_rows, mode="drop")
+            return own._replace(query=d_query)
+
+        has_rows = mask.stop > mask.start
+        groups = (mask.stop - 1) // group_rows - mask.start // group_rows + 1
+        groups = jnp.where(has_rows, groups, 0)
+        zeros = jnp.zeros(head.keys.shape, jnp.float32)
+        sums = lax.fori_loop(0, groups, one_group, Gradients(total.query, zeros, zeros))
+        return Gradients(
+            sums.query, total.key.at[at_head].set(sums.key), total.value.at[at_head].set(sums.value)
+        )
+
+    zeros = (jnp.zeros(x.shape, jnp.float32) for x in (all_rows.query, task.key, task.value))
+    total = lax.fori_loop(0, batch_size * kv_heads, one_head, Gradients(*zeros))
+    return total._replace(query=lax.collapse(total.query, 2, 4))  # K * H is N.
+
+
+def _group(task: Backward, plan: Plan, all_rows: _Rows, head: _Head, number: jax.Array) -> _Group:
+    """`number` counts from the first query's group."""
+    _, length, _, heads = all_rows.lse.shape
+    mask = head.mask
+    starts = mask.group_starts(plan.step, number[None])  # [1]
+    positions = starts + jnp.arange(plan.step * BLOCK)
+    # The query array starts at the position `mask.start`.
+    indices = jnp.where(mask.is_real(positions), positions - mask.start, length)
+
+    def take(x: jax.Array, fill: float = 0) -> jax.Array:
+        taken = x.at[head.sequence, indices, head.kv_head].get(mode="fill", fill_value=fill)
+        return taken.astype(jnp.float32)
+
+    rows = _Rows(
+        query=take(all_rows.query) * plan.scoring.scale,
+        d_out=take(all_rows.d_out),
+        lse=take(all_rows.lse, fill=math.inf),
+        delta=take(all_rows.delta),
     )
-
-    def one_head(index: jax.Array, found: _Sums) -> _Sums:
-        batch, kv = jnp.divmod(index, kv_heads)
-        mask, arrays = task.mask.of_sequence(batch), [x[batch, :, kv] for x in task[1:3]]
-
-        def one_group(number: jax.Array, sums: _Sums) -> _Sums:
-            starts = mask.group_starts(plan.step, number[None])
-            positions = starts + jnp.arange(size)
-            at = jnp.where(mask.is_real(positions), positions - mask.start, length)
-
-            def take(x: jax.Array, fill: float = 0) -> jax.Array:
-                return x.at[batch, at, kv].get(mode="fill", fill_value=fill).astype(jnp.float32)
-
-            rows = _Rows(
-                take(query) * plan.scoring.scale, take(d_out), take(lse, math.inf), take(delta)
-            )
-            low, high = (x[0] for x in mask.candidates(plan.step, starts))
-            planes = task.planes[batch, kv * shared + jnp.arange(shared), number]
-            planes &= bits.between(low, high, planes.shape[2])
-            has_say = mask.has_say(plan.step, positions)
-            group = _Group(mask, arrays[0], arrays[1], starts[0], rows, has_say, low, planes)
-            d_rows, *rest = _through_keys(group, plan, (jnp.zeros_like(rows.query), *sums[1:]))
-            return sums[0].at[batch, at, kv].set(d_rows * plan.scoring.scale, mode="drop"), *rest
-
-        groups = jnp.where(
-            mask.stop > mask.start, (mask.stop - 1) // size - mask.start // size + 1, 0
-        )
-        zeros = jnp.zeros(arrays[0].shape, jnp.float32)
-        d_query, *rest = lax.fori_loop(0, groups, one_group, (found[0], zeros, zeros))
-        return d_query, *(
-            x.at[batch, :, kv].set(new) for x, new in zip(found[1:], rest, strict=True)
-        )
-
-    empty = tuple(jnp.zeros(x.shape, jnp.float32) for x in (query, task.key, task.value))
-    d_query, d_key, d_value = lax.fori_loop(0, batch_size * kv_heads, one_head, empty)
-    return Gradients(lax.collapse(d_query, 2, 4), d_key, d_value)
+    low, high = (x[0] for x in mask.candidates(plan.step, starts))
+    query_heads = head.kv_head * heads + jnp.arange(heads)  # Indices in N.
+    planes = task.planes[head.sequence, query_heads, number]
+    planes &= bits.between(low, high, planes.shape[2])
+    has_say = mask.has_say(plan.step, positions)
+    return _Group(starts[0], indices, rows, has_say, low, planes)
 
 
-def _through_keys(group: _Group, plan: Plan, sums: _Sums) -> _Sums:
-    shared = len(group.planes)
+def _through_exact_region(head: _Head, group: _Group, plan: Plan, sums: Gradients) -> Gradients:
+    """Sets `sums.query` [R, H, D], a block at a time, and adds to the other two."""
+    heads = len(group.planes)
 
-    def one_block(block: jax.Array, sums: _Sums) -> _Sums:
-        mine = (lax.dynamic_slice_in_dim(x, block * BLOCK, BLOCK) for x in group.rows)
-        rows = _Rows(*(lax.collapse(x, 0, 2) for x in mine))
+    def one_block(block: jax.Array, sums: Gradients) -> Gradients:
+        sliced = (lax.dynamic_slice_in_dim(x, block * BLOCK, BLOCK) for x in group.rows)
+        rows = _Rows(*(lax.collapse(x, 0, 2) for x in sliced))  # [128 * H]
 
-        def add(ids: jax.Array, is_visible: Any, sums: _Sums) -> _Sums:
-            biases = jnp.where(jnp.repeat(is_visible, shared, 0), 0, -jnp.inf)
-            return _tile(group, plan.scoring, rows, ids, biases, sums)
+        def add(ids: jax.Array, is_visible: jax.Array, sums: Gradients) -> Gradients:
+            biases = jnp.where(jnp.repeat(is_visible, heads, 0), 0, -jnp.inf)
+            return _add_tile(head, plan.scoring, rows, ids, biases, sums)
 
-        first, empty = group.start + block * BLOCK, (jnp.zeros_like(rows.query), *sums[1:])
-        d_rows, *rest = tiles.over_exact_region(group.mask, plan.step, first, add, empty)
-        d_rows = d_rows.reshape(BLOCK, shared, -1)
-        return lax.dynamic_update_slice_in_dim(sums[0], d_rows, block * BLOCK, 0), *rest
+        first_position = group.start + block * BLOCK
+        own = sums._replace(query=jnp.zeros_like(rows.query))
+        own = tiles.over_exact_region(head.mask, plan.step, first_position, add, own)
+        d_rows = own.query.reshape(BLOCK, heads, -1)
+        d_query = lax.dynamic_update_slice_in_dim(sums.query, d_rows, block * BLOCK, 0)
+        return own._replace(query=d_query)
 
-    def one_list(head: jax.Array, sums: _Sums) -> _Sums:
-        rows = _Rows(*(x[:, head] for x in group.rows))
+    return lax.fori_loop(0, plan.step, one_block, sums)
+
+
+def _through_stripes(head: _Head, group: _Group, plan: Plan, sums: Gradients) -> Gradients:
+    """Adds to all three, a query head at a time."""
+
+    def one_list(query_head: jax.Array, sums: Gradients) -> Gradients:
+        rows = _Rows(*(x[:, query_head] for x in group.rows))  # [R]
+        # Rows of a later segment do not see these stripes.
         rows = rows._replace(lse=jnp.where(group.has_say, rows.lse, jnp.inf))
-        add = functools.partial(_tile, group, plan.scoring, rows)
-        mine = (sums[0][:, head], *sums[1:])
-        d_rows, *rest = tiles.over_stripes(group.planes[head], group.low - BLOCK, add, mine)
-        return sums[0].at[:, head].set(d_rows), *rest
+        add = functools.partial(_add_tile, head, plan.scoring, rows)
+        own = sums._replace(query=sums.query[:, query_head])
+        own = tiles.over_stripes(group.planes[query_head], group.low - BLOCK, add, own)
+        return own._replace(query=sums.query.at[:, query_head].set(own.query))
 
-    return lax.fori_loop(0, shared, one_list, lax.fori_loop(0, plan.step, one_block, sums))
+    return lax.fori_loop(0, len(group.planes), one_list, sums)
 
 
-def _tile(
-    group: _Group,
-    scoring: Scoring,
-    rows: _Rows,
-    ids: jax.Array,
-    biases: jax.Array,
-    sums: _Sums,
-) -> _Sums:
-    keys, values = tiles.gather(group.keys, ids), tiles.gather(group.values, ids)
-    matmul = functools.partial(jnp.matmul, precision=precision_for(keys.dtype))
-    scores = scoring.capped(scores_of(rows.query, keys))
+def _add_tile(
+    head: _Head, scoring: Scoring, rows: _Rows, ids: jax.Array, biases: jax.Array, sums: Gradients
+) -> Gradients:
+    """Adds what the keys `ids` [C] give. `biases`, [rows, C] or [C], are added to their scores."""
+    keys = tiles.gather(head.keys, ids)  # [C, D]
+    values = tiles.gather(head.values, ids)
+    scores = scoring.capped(scores_of(rows.query, keys))  # [rows, C]
     # Minus infinity, or a weight of 0, would not cancel a NaN from a pair that is not attended.
     is_attended = (biases > -jnp.inf) & (rows.lse[:, None] != jnp.inf)
     weights = jnp.where(is_attended, jnp.exp(scores + biases - rows.lse[:, None]), 0)
-    slopes = weights * (scores_of(rows.d_out, values) - rows.delta[:, None])
+
+    d_scores = weights * (scores_of(rows.d_out, values) - rows.delta[:, None])
     if scoring.cap is not None:
-        slopes *= 1 - jnp.square(scores * (1 / scoring.cap))
-    slopes = jnp.where(is_attended, slopes, 0)
-    d_rows, d_keys, d_values = sums
-    return (
-        d_rows + matmul(slopes, keys.astype(jnp.float32)),
-        d_keys.at[ids].add(matmul(slopes.T, rows.query), mode="promise_in_bounds"),
-        d_values.at[ids].add(matmul(weights.T, rows.d_out), mode="promise_in_bounds"),
+        d_scores *= 1 - jnp.square(scores * (1 / scoring.cap))  # The slope of tanh.
+    d_scores = jnp.where(is_attended, d_scores, 0)
+
+    matmul = functools.partial(jnp.matmul, precision=precision_for(keys.dtype))
+    return Gradients(
+        query=sums.query + matmul(d_scores, keys.astype(jnp.float32)),
+        key=sums.key.at[ids].add(matmul(d_scores.T, rows.query), mode="promise_in_bounds"),
+        value=sums.value.at[ids].add(matmul(weights.T, rows.d_out), mode="promise_in_bounds"),
     )

@@ -66,7 +66,7 @@ def _swept_tiling(name: str, shape: Shape, target: Target) -> tuple[int, ...] | 
         return None
     records = Records(target.gpu, name)
     question = f"{records.name}/tiling-{shape._replace(dtype=jnp.dtype(shape.dtype).name)}"
-    tiling = agreement.shared(question, lambda: records.tiling(shape), timeout=60)
+    tiling = agreement.first_answer(question, lambda: records.tiling(shape), timeout=60)
     return None if tiling is None else tuple(tiling)
 
 

@@ -75,9 +75,13 @@ class Backend(abc.ABC):
         return None
 
     def answer(self, task: Task, plan: Plan) -> Answer:
+        """Where every call of the op arrives."""
         if isinstance(task, Backward):
             found = self.gradients(task, plan)
             # Those of keys and values may yet be summed over devices.
-            sums = (x.astype("float32") for x in found[1:])
-            return Gradients(found.query.astype(task.query.dtype), *sums)
+            return Gradients(
+                found.query.astype(task.query.dtype),
+                found.key.astype("float32"),
+                found.value.astype("float32"),
+            )
         return self.select(task, plan) if isinstance(task, Select) else self.attend(task, plan)

@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 
 from anchor_jax.backends import toolchain
 from anchor_jax.backends.interface import Shape
+from anchor_jax.backends.target import Gpu
 from anchor_jax.system import files
 from anchor_jax.system.paths import cache_dir
 
@@ -24,7 +25,7 @@ _VERSION = 1
 class Records:
     """Of one backend on one GPU."""
 
-    def __init__(self, gpu: Any, backend: str) -> None:
+    def __init__(self, gpu: Gpu, backend: str) -> None:
         self.name = f"{toolchain.fingerprint(gpu)}/{backend}"  # The same on hosts that are alike.
         self.folder = cache_dir() / "gpus" / self.name
 
@@ -69,7 +70,7 @@ class Records:
             return {}
         return record if isinstance(record, dict) and record.get("version") == _VERSION else {}
 
-    def _write(self, name: str, **fields: Any) -> None:
+    def _write(self, name: str, **fields: object) -> None:
         with contextlib.suppress(OSError):
             self.folder.mkdir(parents=True, exist_ok=True)
             files.write_atomically(

@@ -1,4 +1,8 @@
-"""What a backend is asked, and what it answers. The arrays have been checked."""
+"""What a backend is asked, and what it answers. The arrays have been checked.
+
+In every task, query is [B, T, N, D], and key and value are [B, S, K, D]. *Planes* are the stripes
+as bits, uint32 [B, N, G, planes, ceil(S / 32)]: see `pallas_kernels/sampling.py`.
+"""
 
 import dataclasses
 from typing import NamedTuple
@@ -21,15 +25,19 @@ class Select(NamedTuple):
 
 
 class SelectAndAttend(NamedTuple):
+    """Find the stripes and attend to them, in one pass. This is what a prefill asks."""
+
     query: jax.Array
     key: jax.Array
     value: jax.Array
     mask: Mask
-    limit: jax.Array
+    limit: jax.Array  # As in `Select`.
     sink_logits: jax.Array | None = None  # For the anchors alone: the op adds them to the output.
 
 
 class AttendOnStripes(NamedTuple):
+    """Attend to the sink, the window and the stripes that are given."""
+
     query: jax.Array
     key: jax.Array
     value: jax.Array
@@ -45,8 +53,8 @@ class Backward(NamedTuple):
     value: jax.Array
     mask: Mask
     planes: jax.Array
-    lse: jax.Array
-    d_out: jax.Array
+    lse: jax.Array  # float32 [B, T, N], from the forward pass.
+    d_out: jax.Array  # [B, T, N, D]
     delta: jax.Array  # float32 [B, T, N]: `out . d_out - d_lse`.
 
 
@@ -58,7 +66,7 @@ class FewRows(NamedTuple):
     """Dense attention over one layer of a cache, or over one device's share of its keys."""
 
     query: jax.Array  # [B, T, N, D]
-    keys: jax.Array  # [layers, B, S, K, D]. From a sequence's `mask.stop` on, they may be NaN.
+    keys: jax.Array  # [L, B, S, K, D]. From a sequence's `mask.stop` on, they may be NaN.
     values: jax.Array
     mask: Mask
     layer: jax.Array | int
@@ -68,7 +76,7 @@ class FewRows(NamedTuple):
 class Attended(NamedTuple):
     out: jax.Array  # [B, T, N, D]
     lse: jax.Array  # float32 [B, T, N]
-    kept: jax.Array  # int32 [B, N, groups]: how many stripes
+    kept: jax.Array  # int32 [B, N, G]: how many stripes each group has.
 
 
 class Gradients(NamedTuple):
@@ -85,6 +93,6 @@ class Plan:
     """What is known when tracing."""
 
     selection: Selection
-    step: int
+    step: int  # Blocks in a group.
     scoring: Scoring  # With no sink logits.
     groups: int  # Enough to cover the query array, from its first row's group.

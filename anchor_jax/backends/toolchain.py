@@ -9,17 +9,18 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
-from typing import Any
 
 import jax
 import jaxlib.version
 from jax._src import lib  # JAX has no public way to ask which CUDA it uses.
 
 from anchor_jax import pallas_kernels
+from anchor_jax.backends.target import Gpu
 
 # JAX's own Mosaic attention refuses a causal mask from CUDA 12.8.0 to 12.9.0, whose ptxas
 # miscompiles it. CUDA 12.9.1 has ptxas 12.9.86.
-_FIRST_BAD, _FIRST_MENDED = (12, 8, 0), (12, 9, 86)
+_FIRST_BAD = (12, 8, 0)
+_FIRST_MENDED = (12, 9, 86)
 NEEDS_NEWER = "needs CUDA 12.9.1 or newer"
 
 
@@ -44,7 +45,7 @@ def miscompiles_wgmma() -> str | None:
     return ".".join(map(str, version or ())) if is_bad else None
 
 
-def fingerprint(gpu: Any) -> str:
+def fingerprint(gpu: Gpu) -> str:
     parts = (
         (gpu.device_kind, gpu.compute_capability),
         driver_version(),

@@ -22,6 +22,7 @@ from jax.typing import DTypeLike
 
 from anchor_jax.backends import agreement
 from anchor_jax.backends.records import Records
+from anchor_jax.backends.target import Gpu
 from anchor_jax.system import processes, progress
 
 STARTED = "The GPU answers."  # The child's word that what follows is up to the kernels.
@@ -30,7 +31,7 @@ _CRASHES = (-signal.SIGABRT, -signal.SIGFPE, -signal.SIGILL, -signal.SIGSEGV)
 _FIRST_USE_SECONDS = 240  # Nearly all of it is for compiling.
 
 
-def run(backend: str, gpu: Any, timeout: float, **job: Any) -> dict[str, Any]:
+def run(backend: str, gpu: Gpu | None, timeout: float, **job: object) -> dict[str, Any]:
     """The child's result. With a `gpu`, that is where it runs, and the verdict is recorded."""
     job |= {"backend": backend, "gpu": gpu and gpu.local_hardware_id}
     # Whatever share of the GPU the parent was told to take, the child takes only what it needs.
@@ -41,7 +42,7 @@ def run(backend: str, gpu: Any, timeout: float, **job: Any) -> dict[str, Any]:
         ["anchor_jax.testing.selftest", json.dumps(job)], timeout, env, _judge_crash
     )
     if gpu is not None:
-        records = _records(gpu, backend, job.get("backward", False))
+        records = _records(gpu, backend, bool(job.get("backward")))
         if result.get("failed") == "running":
             records.record_failure(result["error"])
         elif "error" not in result:
@@ -53,13 +54,14 @@ def run(backend: str, gpu: Any, timeout: float, **job: Any) -> dict[str, Any]:
 
 
 def first_use(
-    backend: str, gpu: Any, dtype: DTypeLike, head_dim: int, backward: bool = False
+    backend: str, gpu: Gpu, dtype: DTypeLike, head_dim: int, backward: bool = False
 ) -> dict[str, Any]:
     """The verdict in the form of `run`'s result: from the records, or else from a short trial.
 
     The processes of one run all take that of the first to ask.
     """
-    records, dtype = _records(gpu, backend, backward), jnp.dtype(dtype).name
+    records = _records(gpu, backend, backward)
+    dtype = jnp.dtype(dtype).name
 
     def own_verdict() -> dict[str, Any]:
         if reason := records.failure():
@@ -69,7 +71,7 @@ def first_use(
         return _once(backend, gpu, dtype, head_dim, backward)
 
     question = f"{records.name}/verdict-{dtype}-{head_dim}"
-    verdict = agreement.shared(question, own_verdict, timeout=2 * _FIRST_USE_SECONDS)
+    verdict = agreement.first_answer(question, own_verdict, timeout=2 * _FIRST_USE_SECONDS)
     if "error" not in verdict and (reason := records.failure()):
         raise RuntimeError(
             f"the {backend} kernels failed their check on this host ({reason}), and have passed "
@@ -80,13 +82,13 @@ def first_use(
 
 
 @functools.cache
-def _once(backend: str, gpu: Any, dtype: str, head_dim: int, backward: bool) -> dict[str, Any]:
+def _once(backend: str, gpu: Gpu, dtype: str, head_dim: int, backward: bool) -> dict[str, Any]:
     """Once a process, even if it gave no verdict or the verdict could not be saved."""
     progress.note(f"anchor-jax: checking the {backend} kernels on this GPU, once...")
     return run(backend, gpu, _FIRST_USE_SECONDS, only=(dtype, head_dim), backward=backward)
 
 
-def _records(gpu: Any, backend: str, backward: bool) -> Records:
+def _records(gpu: Gpu, backend: str, backward: bool) -> Records:
     return Records(gpu, backend + "-backward" * backward)
 
 

@@ -1,4 +1,7 @@
-"""The `xla` backend's sweep over the keys of one KV head, a chunk at a time."""
+"""The `xla` backend's sweep: it holds the keys of one KV head to the tests, a tile at a time.
+
+G counts the groups of a round, H the query heads of the KV head, and C the keys of a tile.
+"""
 
 import functools
 from typing import NamedTuple
@@ -15,69 +18,78 @@ from anchor_jax.pallas_kernels import sampling
 from anchor_jax.pallas_kernels.blocks import WORD, pad_to
 from anchor_jax.selection.select import Tests
 
-_CHUNK = 2048  # Keys in one step.
+_TILE = 2048  # Keys.
 
 
 class Keys(NamedTuple):
-    powers: jax.Array  # [chunks, 2, chunk, D]: the keys less their origin, and the squares of that.
+    powers: jax.Array  # [tiles, 2, C, D]: the keys less their origin, and the squares of that.
 
     @classmethod
     def of(cls, centred: jax.Array, dtype: DTypeLike) -> "Keys":
         """From float32 [S, D], for keys that came in `dtype`."""
         length, head_dim = centred.shape
-        chunk = min(_CHUNK, ceil_div(length, WORD) * WORD)
-        chunks = pad_to(centred, 0, length + -length % chunk).reshape(-1, chunk, head_dim)
-        return cls(jnp.stack([chunks, jnp.square(chunks)], 1).astype(operand_dtype(dtype)))
+        width = min(_TILE, ceil_div(length, WORD) * WORD)
+        tiles = pad_to(centred, 0, ceil_div(length, width) * width).reshape(-1, width, head_dim)
+        return cls(jnp.stack([tiles, jnp.square(tiles)], 1).astype(operand_dtype(dtype)))
 
     def sweep(self, low: jax.Array, high: jax.Array, tests: Tests) -> jax.Array:
-        """The codes [groups, H, planes, W] of the candidates, which are `[low, high)` [groups]."""
-        chunks, _, chunk, head_dim = self.powers.shape
+        """The keys' codes, [G, H, planes, W]. They are right for the candidates, `[low, high)`."""
+        tiles, _, width, _ = self.powers.shape
         groups, _, _, heads = tests.thresholds.shape
 
-        # XLA fuses and vectorises a chain over leading axes, but not a reduction over inner ones.
-        def blocks_first(x: jax.Array) -> jax.Array:
-            """[groups, blocks, n, ...] to [n, blocks, groups, ...]."""
-            return x.swapaxes(0, 2)
+        weights = _tests_first(tests.weights).astype(self.powers.dtype)  # [terms, blocks, G, H, D]
+        # Each test's term for the keys themselves. Only the pooled one has a term for the squares.
+        linear = jnp.concatenate([weights[:1], weights[tests.powers :]])
+        thresholds = _tests_first(tests.thresholds)[..., None]  # [tests, blocks, G, H, 1]
 
-        weights = blocks_first(tests.weights).astype(self.powers.dtype)
-        of_keys = jnp.concatenate([weights[:1], weights[tests.powers :]])
-        thresholds = blocks_first(tests.thresholds)[..., None]
-
-        def products(weights: jax.Array, features: jax.Array) -> jax.Array:
-            """[..., D] and [chunk, D] to [..., chunk]."""
-            flat = jnp.einsum(
-                "rd,cd->rc",
-                weights.reshape(-1, head_dim),
-                features,
-                precision=precision_for(features.dtype),
-                preferred_element_type=jnp.float32,
-            )
-            return flat.reshape(*weights.shape[:-1], chunk)
-
-        def margins_in(number: jax.Array) -> jax.Array:
-            """[groups, heads, chunk]."""
-            estimates = list(products(of_keys, self.powers[number, 0]))  # For each test.
+        def margins_in(tile: jax.Array) -> jax.Array:
+            """[G, H, C]: the largest `estimate - threshold` over a group's blocks and tests."""
+            estimates = list(_products(linear, self.powers[tile, 0]))  # Each [blocks, G, H, C].
             if tests.powers == 2:
-                estimates[0] += products(weights[1], self.powers[number, 1])
+                estimates[0] += _products(weights[1], self.powers[tile, 1])
             if tests.offsets is not None:
-                offsets = blocks_first(tests.offsets)[..., None]
+                offsets = _tests_first(tests.offsets)[..., None]
                 estimates = [
-                    tests.scoring.capped(x + y) for x, y in zip(estimates, offsets, strict=True)
+                    tests.scoring.capped(estimate + offset)
+                    for estimate, offset in zip(estimates, offsets, strict=True)
                 ]
-            margins = (x - y for x, y in zip(estimates, thresholds, strict=True))
+            margins = (x - threshold for x, threshold in zip(estimates, thresholds, strict=True))
             return functools.reduce(jnp.maximum, (block for test in margins for block in test))
 
-        def one_chunk(number: jax.Array, octets: jax.Array) -> jax.Array:
-            margins, ids = margins_in(number), number * chunk + jnp.arange(chunk)
+        def one_tile(tile: jax.Array, octets: jax.Array) -> jax.Array:
+            margins = margins_in(tile)
+            ids = tile * width + jnp.arange(width)
             if tests.seeds is None:
                 codes = jnp.where(margins < 0, 0, 1)  # A NaN keeps its key.
             else:
                 codes = sampling.sampled_codes(margins, ids, tests.seeds[:, None, None])
+            # An *octet* holds the codes of eight keys: a byte for each plane, a bit for each key.
             placed = lax.optimization_barrier(sampling.by_byte(codes) << (ids & 7))
-            return octets.at[:, :, number].set(placed.reshape(groups, heads, -1, 8).sum(-1))
+            return octets.at[:, :, tile].set(placed.reshape(groups, heads, -1, 8).sum(-1))
 
-        first, stop = hull(low, high)
-        octets = jnp.zeros((groups, heads, chunks, chunk // 8), jnp.int32)
-        octets = lax.fori_loop(first // chunk, -(-stop // chunk), one_chunk, octets)
+        first_key, stop_key = hull(low, high)
+        octets = jnp.zeros((groups, heads, tiles, width // 8), jnp.int32)
+        octets = lax.fori_loop(first_key // width, -(-stop_key // width), one_tile, octets)
         planes = 1 if tests.seeds is None else sampling.PLANES
         return sampling.planes_of(lax.collapse(octets, 2, 4), planes)
+
+
+def _tests_first(x: jax.Array) -> jax.Array:
+    """[G, blocks, n, ...] to [n, blocks, G, ...].
+
+    XLA fuses and vectorises a chain over leading axes, but not a reduction over inner ones.
+    """
+    return x.swapaxes(0, 2)
+
+
+def _products(weights: jax.Array, features: jax.Array) -> jax.Array:
+    """[..., D] and [C, D] to float32 [..., C]."""
+    width, head_dim = features.shape
+    flat = jnp.einsum(
+        "rd,cd->rc",
+        weights.reshape(-1, head_dim),
+        features,
+        precision=precision_for(features.dtype),
+        preferred_element_type=jnp.float32,
+    )
+    return flat.reshape(*weights.shape[:-1], width)

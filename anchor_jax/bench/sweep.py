@@ -45,5 +45,7 @@ def run(
         return results, None
     _, fastest = min(timed)
     shape = backends.Shape(dtype, case.head_dim, step, case.tokens)
-    Records(backends.Target.here().gpu, backend).record_tiling(shape, fastest)
+    gpu = backends.Target.here().gpu
+    assert gpu is not None  # A tiling has been timed on it.
+    Records(gpu, backend).record_tiling(shape, fastest)
     return results, fastest

@@ -17,7 +17,7 @@ from anchor_jax.pallas_kernels.blocks import BLOCK
 
 ENDLESS = 2**30  # A sliding window that is longer than any sequence.
 
-type MeshAxes = str | tuple[str, ...] | None  # One entry of a `PartitionSpec`.
+type Integers = jax.Array | np.ndarray  # In NumPy, they are known while tracing.
 
 
 @jax.tree_util.register_dataclass
@@ -37,13 +37,13 @@ class Mask:
 
     start: Any
     stop: Any
-    segments: Any = None
+    segments: jax.Array | None = None
     sliding_window: int | None = dataclasses.field(default=None, metadata={"static": True})
     axis: Any = dataclasses.field(default=None, metadata={"static": True})
     traced_window: jax.Array | None = None
 
     @classmethod
-    def causal(cls, counts: Any) -> "Mask":
+    def causal(cls, counts: Integers) -> "Mask":
         """Of sequences that start at 0."""
         return cls(np.zeros(len(counts), np.int32), counts)
 
@@ -61,11 +61,13 @@ class Mask:
         """Whether every row is known to see the keys from 0 on."""
         return self.segments is None and self.sliding_window is None and self.traced_window is None
 
-    def of_sequence(self, batch: jax.Array | int) -> "Mask":
-        return jax.tree.map(lambda x: x[batch], self)
+    def of_sequence(self, sequence: jax.Array | int) -> "Mask":
+        """With no batch axis."""
+        return jax.tree.map(lambda x: x[sequence], self)
 
     @property
     def shares(self) -> int:
+        """How many devices the query rows are split over."""
         return 1 if self.axis is None else lax.axis_size(self.axis)
 
     def positions(self, length: int) -> jax.Array:
@@ -74,6 +76,7 @@ class Mask:
         return self.start[:, None] + (first + jnp.arange(length))[None]
 
     def is_real(self, positions: jax.Array) -> jax.Array:
+        """Whether each of `positions` [..., n] is that of a query row, and not of padding."""
         return (positions >= self.start[..., None]) & (positions < self.stop[..., None])
 
     def firsts(self, positions: jax.Array) -> jax.Array:
@@ -130,6 +133,7 @@ class Mask:
         return jnp.where(self.traced_window[:, None] < 0, jnp.nan, density)
 
     def before(self, position: jax.Array) -> "Mask":
+        """With only the rows before `position` [B] left real."""
         return dataclasses.replace(self, stop=jnp.clip(position, self.start, self.stop))
 
 

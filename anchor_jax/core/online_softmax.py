@@ -62,7 +62,8 @@ class Softmax(NamedTuple):
         Minus infinity leaves a score out, which must then be no larger than an earlier one.
         """
         top = jnp.maximum(self.top, scores.max(-1))
-        exponents, decay = scores - top[..., None], jnp.exp(self.top - top)
+        exponents = scores - top[..., None]
+        decay = jnp.exp(self.top - top)  # Of the sums so far, if the maximum has moved.
         weights = jnp.exp(exponents if log_weights is None else exponents + log_weights)
         weighted = self.weighted
         if values is not None:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +17,7 @@ class Scoring:
 
     scale: float = dataclasses.field(metadata={"static": True})
     cap: float | None = dataclasses.field(default=None, metadata={"static": True})
-    sink_logits: Any = None
+    sink_logits: jax.Array | None = None
 
     @classmethod
     def usual(cls, head_dim: int) -> "Scoring":
@@ -36,5 +35,5 @@ class Scoring:
         if self.sink_logits is None:
             return out, lse
         logits = jnp.expand_dims(self.sink_logits, range(lse.ndim - 1))
-        share = jax.nn.sigmoid(lse - logits)[..., None]
-        return (out.astype(jnp.float32) * share).astype(out.dtype), jnp.logaddexp(lse, logits)
+        keys_mass = jax.nn.sigmoid(lse - logits)[..., None]  # What the sink logit leaves them.
+        return (out.astype(jnp.float32) * keys_mass).astype(out.dtype), jnp.logaddexp(lse, logits)

@@ -22,7 +22,7 @@ class Stripes:
     budget, and one under a theta.
     """
 
-    _planes: jax.Array  # uint32 [B, N, groups, planes, ceil(S / 32)]: see `sampling.py`.
+    _planes: jax.Array  # uint32 [B, N, G, planes, ceil(S / 32)]: see `sampling.py`.
     _mask: Mask
     _step: int = dataclasses.field(metadata={"static": True})
     _queries: int = dataclasses.field(metadata={"static": True})

@@ -2,7 +2,6 @@
 
 import math
 import numbers
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from anchor_jax.core.geometry import spanned
-from anchor_jax.core.mask import ENDLESS, Mask, run_starts
+from anchor_jax.core.mask import ENDLESS, Integers, Mask, run_starts
 from anchor_jax.core.scoring import Scoring
 from anchor_jax.core.stripes import Stripes
 from anchor_jax.op.sharding import whole_along_tokens
@@ -245,7 +244,7 @@ def checked_mask(
             "key must include the queries' own keys"
         )
 
-    def lengths(name: str, x: ArrayLike | None, most: int) -> jax.Array:
+    def lengths(name: str, x: ArrayLike | None, most: int) -> Integers:
         if query.ndim == 3 and x is not None and np.shape(x) == ():  # Of the one sequence.
             known = known_value(x)
             x = jnp.reshape(x, 1) if known is None else known.reshape(1)
@@ -265,7 +264,7 @@ def checked_mask(
 
 def checked_counts(
     name: str, x: ArrayLike | None, default: int, most: int, *, batch_size: int
-) -> Any:
+) -> Integers:
     """int32 [B], in NumPy if it is known. Only an offset may be a scalar."""
     known = np.full(batch_size, default) if x is None else known_value(x)
     array = jnp.asarray(x) if known is None else known
@@ -295,7 +294,8 @@ def mask_differs(selected: Mask, attended: Mask) -> jax.Array | None:
     if (known := known_value(differs)) is None:
         return differs
     if known.any():
-        old, new = was[:, :2].tolist(), now[:, :2].tolist()
+        old = was[:, :2].tolist()
+        new = now[:, :2].tolist()
         what = f"the positions {old}, got {new}"
         if old == new:
             what = "other segments or another window"

@@ -9,19 +9,21 @@ transformation wraps the program, and tells it to launch no kernel directly.
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax._src import dispatch
 from jax._src.sharding_impls import SPMDAxisContext
+from jax.core import AbstractValue, ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.tree_util import PyTreeDef
 from jaxlib.mlir import ir
 
 from anchor_jax import backends
 from anchor_jax.op import lowering
+from anchor_jax.op.sharding import varying_axes, varying_over
 
 
 class Choice(NamedTuple):
@@ -44,10 +46,10 @@ dispatch.prim_requires_devices_during_lowering.add(_deferred)
 
 
 def call(
-    function: Callable[..., Any],
+    function: Callable[..., object],
     implementation: backends.Implementation,
     query: jax.Array,
-    *arguments: Any,
+    *arguments: object,
 ) -> Sequence[jax.Array]:
     """The arrays that `function(choice, query, *arguments)` returns, in a list.
 
@@ -57,7 +59,10 @@ def call(
     if (choice := need.known_choice()) is not None:
         return jax.tree.leaves(function(choice, query, *arguments))
     leaves, tree = jax.tree.flatten((query, *arguments))
-    return _deferred.bind(*_varying_alike(leaves), program=_Flat(function, tree), need=need)
+    arrays = [jnp.asarray(x) for x in leaves]
+    axes = varying_axes(arrays)
+    arrays = [varying_over(x, axes) for x in arrays]
+    return _deferred.bind(*arrays, program=_Flat(function, tree), need=need)
 
 
 class _Need(NamedTuple):
@@ -89,21 +94,12 @@ class _Need(NamedTuple):
         return backend.objection(self.dtype, self.head_dim, target) is None
 
 
-def _varying_alike(leaves: Sequence[Any]) -> _Arrays:
-    """In a `shard_map`, the gradient of what several devices share is a sum, which this adds."""
-    arrays = [jnp.asarray(x) for x in leaves]
-    axes = [jax.typeof(x).manual_axis_type.varying for x in arrays]
-    every = frozenset().union(*axes)
-    return [
-        x if own == every else lax.pcast(x, tuple(every - own), to="varying")
-        for x, own in zip(arrays, axes, strict=True)
-    ]
-
-
 @dataclasses.dataclass(frozen=True)
 class _Flat:
-    function: Callable[..., Any]
-    tree: Any
+    """The caller's function, as a program."""
+
+    function: Callable[..., object]
+    tree: PyTreeDef
 
     def __call__(self, choice: Choice, arrays: _Arrays) -> _Arrays:
         return jax.tree.leaves(self.function(choice, *self.tree.unflatten(arrays)))
@@ -138,7 +134,8 @@ class _Tangents(_Indirect):
     places: tuple[int, ...]
 
     def transformed(self, plain: Callable[[_Arrays], _Arrays], arrays: _Arrays) -> _Arrays:
-        primals, tangents = arrays[: -len(self.places)], arrays[-len(self.places) :]
+        primals = arrays[: -len(self.places)]
+        tangents = arrays[-len(self.places) :]
 
         def of_moving(*moving: jax.Array) -> _Arrays:
             given = dict(enumerate(primals)) | dict(zip(self.places, moving, strict=True))
@@ -151,14 +148,16 @@ class _Tangents(_Indirect):
 class _Transposed(_Indirect):
     """Of a program that is linear in some inputs. Takes the others, then the cotangents."""
 
-    linear: tuple[Any, ...]  # For each input: its type if it is one of those, or else None.
+    # For each input: its type if it is one of those, or else None.
+    linear: tuple[ShapedArray | None, ...]
 
     def transformed(self, plain: Callable[[_Arrays], _Arrays], arrays: _Arrays) -> _Arrays:
         count = sum(x is None for x in self.linear)
 
         def of_linear(*linear: jax.Array) -> _Arrays:
-            others, rest = iter(arrays[:count]), iter(linear)
-            return list(plain([next(others if x is None else rest) for x in self.linear]))
+            others = iter(arrays[:count])
+            given = iter(linear)
+            return list(plain([next(others if x is None else given) for x in self.linear]))
 
         # All the arrays vary alike over a `shard_map`, until lowering forgets that.
         varying = jax.typeof(arrays[0]).manual_axis_type
@@ -166,7 +165,9 @@ class _Transposed(_Indirect):
         return jax.linear_transpose(of_linear, *types)(list(arrays[count:]))
 
 
-def _jvp(primals: _Arrays, tangents: Any, *, program: _Program, need: _Need) -> Any:
+def _jvp(
+    primals: _Arrays, tangents: Sequence[jax.Array | ad.Zero], *, program: _Program, need: _Need
+) -> tuple[_Arrays, _Arrays]:
     places = tuple(i for i, x in enumerate(tangents) if not isinstance(x, ad.Zero))
     moving = (tangents[i] for i in places)
     return (
@@ -175,33 +176,41 @@ def _jvp(primals: _Arrays, tangents: Any, *, program: _Program, need: _Need) -> 
     )
 
 
-def _transpose(cotangents: Any, *inputs: Any, program: _Program, need: _Need) -> Any:
-    linear = tuple(x.aval if ad.is_undefined_primal(x) else None for x in inputs)
-    others = [x for x in inputs if not ad.is_undefined_primal(x)]
-    cotangents = map(ad.instantiate_zeros, cotangents)
+def _transpose(
+    cotangents: Sequence[jax.Array | ad.Zero],
+    *inputs: jax.Array | ad.UndefinedPrimal,
+    program: _Program,
+    need: _Need,
+) -> list[jax.Array | None]:
+    linear = tuple(x.aval if isinstance(x, ad.UndefinedPrimal) else None for x in inputs)
+    others = [x for x in inputs if not isinstance(x, ad.UndefinedPrimal)]
+    cotangents = [ad.instantiate_zeros(x) for x in cotangents]
     program = _Transposed(program, linear)
     found = iter(_deferred.bind(*others, *cotangents, program=program, need=need))
     return [None if x is None else next(found) for x in linear]
 
 
-def _batch(arrays: _Arrays, axes: Any, *, program: _Program, need: _Need) -> Any:
+def _batch(
+    arrays: _Arrays, axes: Sequence[int | None], *, program: _Program, need: _Need
+) -> tuple[_Arrays, list[int]]:
     results = _deferred.bind(*arrays, program=_Mapped(program, tuple(axes)), need=need)
     return results, [0] * len(results)
 
 
-def _result_types(*types: Any, program: _Program, need: _Need) -> list[Any]:
+def _result_types(*types: ShapedArray, program: _Program, need: _Need) -> Sequence[AbstractValue]:
     portable = Choice(need.implementation, backends.BACKENDS["xla"], False)
-    return jax.make_jaxpr(lowering.in_32_bits(functools.partial(program, portable)))(
-        *types
-    ).out_avals
+    function = lowering.in_32_bits(functools.partial(program, portable))
+    return jax.make_jaxpr(function)(*types).out_avals
 
 
 def _is_local(context: mlir.LoweringRuleContext) -> bool:
     """Whether each device has whole arrays, so that nothing is left for a partitioner to split."""
-    devices: Any = context.module_context.axis_context
+    devices = context.module_context.axis_context
     if isinstance(devices, SPMDAxisContext):
         return devices.manual_axes == frozenset(devices.mesh.axis_names)
-    return devices.num_devices == 1 and not lowering.mesh_of(context).explicit_axes
+    return (
+        getattr(devices, "num_devices", None) == 1 and not lowering.mesh_of(context).explicit_axes
+    )
 
 
 def _lower(

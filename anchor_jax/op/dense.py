@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -259,7 +260,7 @@ def _one_head(
             return state.add(scores, values)
 
         def visit(state: Softmax, low: jax.Array) -> tuple[Softmax, None]:
-            cases = [
+            cases: list[Callable[[Softmax, jax.Array], Softmax]] = [
                 lambda state, _: state,
                 functools.partial(add, masked=False),
                 functools.partial(add, masked=True),

@@ -5,73 +5,105 @@ of None comes to mean True in the one, and False in the other.
 """
 
 import functools
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from anchor_jax.backends import Implementation
-from anchor_jax.backends.tasks import Attend, AttendOnStripes, Backward, Plan, Select
+from anchor_jax.backends.tasks import Attend, Attended, AttendOnStripes, Backward, Plan, Select
 from anchor_jax.op import primitive, quarantine
 from anchor_jax.op.lookahead import for_next_group, handed_on
+from anchor_jax.op.sharding import varying_axes, varying_over
+
+
+class _Operands(NamedTuple):
+    """The arrays of a task that have gradients; or those gradients."""
+
+    query: jax.Array
+    key: jax.Array
+    value: jax.Array
+
+
+class _Saved(NamedTuple):
+    """From the forward pass, for the backward one."""
+
+    task: AttendOnStripes
+    out: jax.Array
+    lse: jax.Array
 
 
 def select(task: Select, plan: Plan, implementation: Implementation, lookahead: bool) -> jax.Array:
     """The planes of `Stripes`."""
-    chosen: Any = primitive.run(task, plan if lookahead else for_next_group(plan), implementation)
-    return chosen if lookahead else handed_on(chosen, task.mask, plan.step)
+    if lookahead:
+        return primitive.run(task, plan, implementation)
+    chosen = primitive.run(task, for_next_group(plan), implementation)
+    return handed_on(chosen, task.mask, plan.step)
 
 
-def attend(task: Attend, plan: Plan, implementation: Implementation, lookahead: bool | None) -> Any:
-    # In a `shard_map`, the gradient of what several devices share is a sum, which this cast adds.
-    varying = frozenset().union(*map(_varying, jax.tree.leaves(task)))
-    query, key, value = (
-        lax.pcast(x, tuple(axes), to="varying") if (axes := varying - _varying(x)) else x
-        for x in task[:3]
-    )
-    rest = lax.stop_gradient(task._replace(query=None, key=None, value=None))  # type: ignore[arg-type]
-    return _attend((query, key, value), rest, plan, implementation, lookahead)
-
-
-def _varying(x: jax.Array) -> frozenset[str]:
-    return jax.typeof(x).manual_axis_type.varying
+def attend(
+    task: Attend, plan: Plan, implementation: Implementation, lookahead: bool | None
+) -> Attended:
+    axes = varying_axes(task)
+    operands = _Operands(*(varying_over(x, axes) for x in (task.query, task.key, task.value)))
+    return _attend(operands, lax.stop_gradient(task), plan, implementation, lookahead)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3, 4))
 def _attend(
-    arrays: Any, rest: Any, plan: Plan, implementation: Implementation, lookahead: bool | None
-) -> Any:
+    operands: _Operands,
+    task: Attend,
+    plan: Plan,
+    implementation: Implementation,
+    lookahead: bool | None,
+) -> Attended:
+    """`operands` take the place of the task's own. All else in it is a constant."""
     if lookahead is False:
-        return _forward(arrays, rest, plan, implementation, lookahead)[0]
-    return primitive.run(type(rest)(*arrays, *rest[3:]), plan, implementation)
+        return _forward(operands, task, plan, implementation, lookahead)[0]
+    # A backend selects and attends in one pass, and so never holds all the stripes.
+    return primitive.run(task._replace(**operands._asdict()), plan, implementation)
 
 
 def _forward(
-    arrays: Any, rest: Any, plan: Plan, implementation: Implementation, lookahead: bool | None
-) -> Any:
-    query, key, value = arrays
-    if isinstance(rest, AttendOnStripes):
-        planes: Any = rest.planes
+    operands: _Operands,
+    task: Attend,
+    plan: Plan,
+    implementation: Implementation,
+    lookahead: bool | None,
+) -> tuple[Attended, _Saved]:
+    """In two passes, which leaves the stripes in memory."""
+    query, key, value = operands
+    if isinstance(task, AttendOnStripes):
+        planes = task.planes
     else:
-        planes = select(Select(query, key, *rest[3:]), plan, implementation, lookahead is True)
-    task = AttendOnStripes(query, key, value, rest.mask, planes)
-    attended: Any = primitive.run(task, plan, implementation)
-    return attended, (task, attended.out, attended.lse)
+        selecting = Select(query, key, task.mask, task.limit, task.sink_logits)
+        planes = select(selecting, plan, implementation, lookahead is True)
+    on_stripes = AttendOnStripes(query, key, value, task.mask, planes)
+    attended = primitive.run(on_stripes, plan, implementation)
+    return attended, _Saved(on_stripes, attended.out, attended.lse)
 
 
 def _backward(
-    plan: Plan, implementation: Implementation, _: bool | None, saved: Any, cotangents: Any
-) -> Any:
-    (task, out, lse), (d_out, d_lse, _) = saved, cotangents
-    delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1) - d_lse
-    backward = quarantine.contained(Backward._make((*task, lse, d_out, delta)))
-    found = primitive.run(backward, plan, implementation)
-    return tuple(map(_placed_like, found, task[:3])), None
+    plan: Plan, implementation: Implementation, _: bool | None, saved: _Saved, cotangents: Attended
+) -> tuple[_Operands, None]:
+    task = saved.task
+    d_out = cotangents.out
+    delta = (saved.out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1) - cotangents.lse
+    backward = Backward(*task, lse=saved.lse, d_out=d_out, delta=delta)
+    found = primitive.run(quarantine.contained(backward), plan, implementation)
+    d_operands = _Operands(
+        query=_placed_like(found.query, task.query),
+        key=_placed_like(found.key, task.key),
+        value=_placed_like(found.value, task.value),
+    )
+    return d_operands, None
 
 
 def _placed_like(x: jax.Array, like: jax.Array) -> jax.Array:
-    x, sharding = x.astype(like.dtype), jax.typeof(like).sharding
+    """With its dtype and, on explicit mesh axes, its sharding."""
+    x = x.astype(like.dtype)
+    sharding = jax.typeof(like).sharding
     return jax.reshard(x, sharding) if sharding.mesh.explicit_axes else x
 
 

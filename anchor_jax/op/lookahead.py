@@ -78,6 +78,7 @@ def handed_on(chosen: jax.Array, mask: Mask, step: int) -> jax.Array:
     previous_low, previous_high = mask.candidates(step, previous_starts)
     has_voters = (previous_starts >= mask.start[:, None]) & (previous_low == low)
     judged_until = jnp.where(has_voters, jnp.minimum(previous_high, high), low)
+    # Sets of keys, [B, 1, groups, 1, W].
     judged = bits.between(low, judged_until, width)[:, None, :, None]
     unjudged = bits.between(judged_until, high, width)[:, None, :, None]
 

@@ -2,9 +2,9 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
@@ -14,7 +14,7 @@ from anchor_jax import backends
 type OfArrays = Callable[[Sequence[jax.Array]], Sequence[jax.Array]]
 
 
-def register(primitive: Primitive, rule: Callable[..., Any]) -> None:
+def register(primitive: Primitive, rule: Callable[..., Sequence[ir.Value]]) -> None:
     """`rule` takes the platform's name, then what a lowering rule takes."""
     mlir.register_lowering(primitive, functools.partial(rule, "this platform"))
     for platform in ("cpu", "cuda"):
@@ -23,8 +23,7 @@ def register(primitive: Primitive, rule: Callable[..., Any]) -> None:
 
 def mesh_of(context: mlir.LoweringRuleContext) -> jax.sharding.AbstractMesh:
     """That of the first operand, which is the query."""
-    query: Any = context.avals_in[0]
-    return query.sharding.mesh
+    return _operand_types(context)[0].sharding.mesh
 
 
 def target_of(platform: str, context: mlir.LoweringRuleContext) -> backends.Target:
@@ -51,7 +50,11 @@ def lower(
     operands: Sequence[ir.Value],
 ) -> Sequence[ir.Value]:
     # Inside a user's `shard_map` all of this is local, so forget how the types vary over the mesh.
-    types: Any = context.avals_in
-    plain = [jax.core.ShapedArray(x.shape, x.dtype, sharding=x.sharding) for x in types]
+    plain = [ShapedArray(x.shape, x.dtype, sharding=x.sharding) for x in _operand_types(context)]
     with target.told_to_mosaic():
         return mlir.lower_fun(in_32_bits(function))(context.replace(avals_in=plain), *operands)
+
+
+def _operand_types(context: mlir.LoweringRuleContext) -> list[ShapedArray]:
+    """Our primitives take arrays only, and no tokens or references."""
+    return [x for x in context.avals_in if isinstance(x, ShapedArray)]

@@ -3,13 +3,14 @@
 import dataclasses
 import math
 import numbers
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 
 from anchor_jax.selection.rule import RULES
 
-MAX_STEP, MAX_PROBES = 32, 8
+MAX_STEP = 32
+MAX_PROBES = 8
 
 
 @jax.tree_util.register_static
@@ -84,8 +85,8 @@ def with_defaults(config: AnchorConfig) -> AnchorConfig:
     if not isinstance(config, AnchorConfig):
         raise TypeError(f"config must be an AnchorConfig, got {config!r}")
     if config.theta is None and config.budget is None:
-        limit: Any = RULES[config.rule].default_limit
-        return dataclasses.replace(config, **limit)
+        rule = RULES[config.rule]
+        return dataclasses.replace(config, theta=rule.default_theta, budget=rule.default_budget)
     return config
 
 

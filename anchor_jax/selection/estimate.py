@@ -3,11 +3,13 @@
 A test fails key `k` if `sum_p weights[p] . (k - origin)**(p + 1) < level - theta`. Any origin
 gives the same answer in exact arithmetic. One near the keys keeps a large key bias, as Qwen2 has,
 from cancelling in the squares. Under a soft cap, the sum gets an offset and is capped first.
+
+In the shapes here, H counts query heads that share their keys.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -44,8 +46,9 @@ def moments_of(key: jax.Array, segments: jax.Array | None = None) -> Moments:
     whole = pad_to(key, key.ndim - 3, blocks * BLOCK).astype(jnp.float32)
     whole = whole.reshape(*key.shape[:-3], blocks, BLOCK, *key.shape[-2:])
     ids = jnp.arange(blocks * BLOCK).reshape(blocks, BLOCK, 1, 1)
+    low: jax.Array | int  # The first candidate, for each block: [..., blocks, 1, 1].
     if segments is None:
-        low: Any = BLOCK
+        low = BLOCK
         origin = key[..., BLOCK : 2 * BLOCK, :, :].astype(jnp.float32).sum(-3, keepdims=True)
     else:
         low = jnp.take(segments, ids[:, -1], -1, mode="clip") + BLOCK
@@ -53,17 +56,16 @@ def moments_of(key: jax.Array, segments: jax.Array | None = None) -> Moments:
     origin = jnp.where(jnp.isfinite(origin), origin / BLOCK, 0)
     centred = whole - origin[..., None, :, :]
     if segments is not None:
-        centred = jnp.where(ids >= low[..., None], centred, 0)
-
-    def join(a: Any, b: Any) -> Any:
-        return b[0], jnp.where(a[0] == b[0], a[1] + b[1], b[1])
+        centred = jnp.where(ids >= jnp.expand_dims(low, -1), centred, 0)
 
     def means(x: jax.Array) -> jax.Array:
-        axis, sums = key.ndim - 3, _block_sums(x)
+        """Over the candidates up to each block."""
+        axis = key.ndim - 3
+        sums = _block_sums(x)
         if segments is None:
             sums = jnp.cumsum(jnp.where(ids[:, 0] >= low, sums, 0), axis)
         else:
-            sums = lax.associative_scan(join, (low, sums), axis=axis)[1]
+            sums = lax.associative_scan(_joined, _Run(jnp.asarray(low), sums), axis=axis).sums
         return sums / jnp.maximum(ids[:, -1] + 1 - low, 1)
 
     centre = means(centred)
@@ -71,16 +73,28 @@ def moments_of(key: jax.Array, segments: jax.Array | None = None) -> Moments:
     return Moments(jnp.broadcast_to(origin, centre.shape), centre, variance)
 
 
+class _Run(NamedTuple):
+    """Sums over some blocks, back to the start of the last one's segment."""
+
+    low: jax.Array  # That segment's first candidate.
+    sums: jax.Array
+
+
+def _joined(earlier: _Run, later: _Run) -> _Run:
+    is_one_segment = earlier.low == later.low
+    return _Run(later.low, jnp.where(is_one_segment, earlier.sums + later.sums, later.sums))
+
+
 def _block_sums(x: jax.Array) -> jax.Array:
     """[..., blocks, 128, K, D] to [..., blocks, K, D]."""
 
     # For a plain sum, XLA's GPU compiler would first write all of `x` out, transposed.
-    def by_windows(x: jax.Array) -> jax.Array:
+    def by_pooling(x: jax.Array) -> jax.Array:
         rows = lax.collapse(x, x.ndim - 4, x.ndim - 2)
-        window = (*[1] * (rows.ndim - 3), BLOCK, 1, 1)
-        return lax.reduce_window(rows, 0.0, lax.add, window, window, "VALID")
+        one_block = (*[1] * (rows.ndim - 3), BLOCK, 1, 1)
+        return lax.reduce_window(rows, 0.0, lax.add, one_block, one_block, "VALID")
 
-    return lax.platform_dependent(x, cpu=lambda x: x.sum(-3), default=by_windows)
+    return lax.platform_dependent(x, cpu=lambda x: x.sum(-3), default=by_pooling)
 
 
 def entries_for(high: jax.Array) -> jax.Array:
@@ -90,9 +104,9 @@ def entries_for(high: jax.Array) -> jax.Array:
 
 def centred(key: jax.Array, moments: Moments) -> jax.Array:
     """float32: each key less its block's origin."""
-    return key.astype(jnp.float32) - jnp.take(
-        moments.origin, jnp.arange(key.shape[-3]) // BLOCK, -3
-    )
+    wide = key.astype(jnp.float32)
+    blocks = jnp.arange(key.shape[-3]) // BLOCK
+    return wide - jnp.take(moments.origin, blocks, -3)
 
 
 class Test(NamedTuple):
@@ -151,12 +165,15 @@ class Blocks(NamedTuple):
         The mean anchor hides rows whose own is far lower, though they lose the most. So for
         sampling, the level falls to that of the rows' mean mass, where it is clearly below.
         """
-        mean, (origin, centre, _) = self.statistics.mean, self.keys
-        level, offsets = self._average(anchors[..., None])[..., 0], [(mean * origin).sum(-1)]
-        weights = mean[..., None, :, :]
+        mean = self.statistics.mean  # [..., H, D]
+        origin, centre, _ = self.keys
+        level = self._average(anchors[..., None])[..., 0]  # [..., H]
+        offsets = [(mean * origin).sum(-1)]  # The parts of an estimate that no key changes.
+        weights = mean[..., None, :, :]  # [..., terms, H, D]
         if rule.counts_spread:
             variance = self.statistics.variance
             variance = variance * _TAILS if is_sampled else variance
+            # `variance . (k - centre)**2 / 2`, multiplied out by the powers of `k`.
             weights = jnp.stack([mean - variance * centre, variance / 2], -3)
             offsets.append((variance * jnp.square(centre)).sum(-1) / 2)
         if is_sampled and rule.counts_spread:
@@ -172,6 +189,7 @@ class Blocks(NamedTuple):
         """Exact tests for the rows that are likeliest to want a key that their block does not."""
         risk = self._reach(anchors) + _DEVIATIONS * jnp.sqrt(self.statistics.spread)
         risk = jnp.where(self.has_say[..., None], risk, -jnp.inf)
+        # [..., count, H]. `chosen` holds rows' places in their block.
         risk, chosen = (x.swapaxes(-1, -2) for x in lax.top_k(risk.swapaxes(-1, -2), count))
         rows = self.rows_at(chosen)
         level = jnp.take_along_axis(anchors, chosen, -2, mode="promise_in_bounds")
@@ -196,5 +214,5 @@ class Blocks(NamedTuple):
 
 def _average(x: jax.Array, has_say: jax.Array) -> jax.Array:
     """[..., 128, H, D] to [..., H, D]."""
-    share = 1 / jnp.maximum(has_say.sum(-1), 1).astype(jnp.float32)
-    return jnp.where(has_say[..., None, None], x, 0).sum(-3) * share[..., None, None]
+    per_row = 1 / jnp.maximum(has_say.sum(-1), 1).astype(jnp.float32)
+    return jnp.where(has_say[..., None, None], x, 0).sum(-3) * per_row[..., None, None]

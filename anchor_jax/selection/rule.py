@@ -1,7 +1,6 @@
 """All that differs between the selection rules."""
 
 import dataclasses
-from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +12,9 @@ from anchor_jax.core.online_softmax import Softmax
 class Rule:
     sums_anchors: bool  # A row's anchor is its exact region's log-sum-exp, or else its top score.
     counts_spread: bool  # An estimate has a term for the variance of the block's queries.
-    default_limit: Mapping[str, float] = dataclasses.field(hash=False)  # A theta or a budget.
     budget_probes: int  # By default, under a budget.
+    default_theta: float | None = None  # A rule has one of these two.
+    default_budget: float | None = None
 
     def anchors(self, exact_region: Softmax) -> jax.Array:
         return exact_region.lse if self.sums_anchors else exact_region.top
@@ -24,11 +24,7 @@ class Rule:
 
 
 RULES = {
-    "variance": Rule(
-        sums_anchors=True, counts_spread=True, default_limit={"budget": 0.015}, budget_probes=4
-    ),
+    "variance": Rule(sums_anchors=True, counts_spread=True, budget_probes=4, default_budget=0.015),
     # The paper's. Its estimates are too low to stand for a mass, so it keeps the paper's theta.
-    "mean": Rule(
-        sums_anchors=False, counts_spread=False, default_limit={"theta": 12.0}, budget_probes=0
-    ),
+    "mean": Rule(sums_anchors=False, counts_spread=False, budget_probes=0, default_theta=12.0),
 }

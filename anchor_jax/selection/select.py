@@ -16,10 +16,12 @@ from anchor_jax.selection.rule import RULES, Rule
 
 # Under a budget, a block keeps every key whose estimated weight, relative to its anchor, is over
 # `budget / _BLOCK_DIVISOR`; and a probe every key whose weight is over `budget / _PROBE_DIVISOR`.
-_BLOCK_DIVISOR, _PROBE_DIVISOR = 40.0, 3.2
+_BLOCK_DIVISOR = 40.0
+_PROBE_DIVISOR = 3.2
 # One group's estimates are a noisy guide to what the next one wants. Its sample is then best spread
 # more evenly: a chance of `p` becomes `(p / exp(_NEXT_GROUP_NATS)) ** _NEXT_GROUP_POWER`.
-_NEXT_GROUP_NATS, _NEXT_GROUP_POWER = 1.0, 0.5
+_NEXT_GROUP_NATS = 1.0
+_NEXT_GROUP_POWER = 0.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +59,7 @@ class Tests(NamedTuple):
 
     @property
     def powers(self) -> int:
+        """The terms of the pooled test: 2 if it has one for the keys' squares, or else 1."""
         return self.weights.shape[-3] - (self.thresholds.shape[-2] - 1)
 
     def lowered(self, nats: float) -> "Tests":
@@ -82,7 +85,7 @@ def tests_for(
     limit: jax.Array,
     sink_logits: jax.Array | None,
 ) -> Tests:
-    """Those of some groups. `...` runs over the groups.
+    """Those of some groups. `...` runs over the groups, and H over the heads that share keys.
 
     Args:
         blocks: [..., blocks].
@@ -90,7 +93,8 @@ def tests_for(
         candidates: Each group's `low` and `high`, [...].
         limit, sink_logits: Each head's theta or budget, and its logit. They broadcast to [..., H].
     """
-    rule, limit = selection.rule, limit[..., None, None, :]
+    rule = selection.rule
+    limit = limit[..., None, None, :]  # For every block and test.
     if sink_logits is not None:
         anchors = rule.with_sink_logits(anchors, sink_logits[..., None, None, :])
 

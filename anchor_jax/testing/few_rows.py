@@ -3,11 +3,12 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 from anchor_jax.backends import Implementation
 from anchor_jax.cache.kv_cache import KVCache
@@ -15,7 +16,7 @@ from anchor_jax.core.mask import Mask
 from anchor_jax.core.scoring import Scoring
 from anchor_jax.op.decoding import attend_to_cache
 from anchor_jax.testing import reference
-from anchor_jax.testing.verify import MismatchError, Tolerance, relative_error
+from anchor_jax.testing.verify import MismatchError, Tolerance, Watch, relative_error
 
 LAYER = 1  # Of the cache's two. The other holds NaN.
 
@@ -24,7 +25,7 @@ LAYER = 1  # Of the cache's two. The other holds NaN.
 class Problem:
     """A synthetic batch. All that no real row may read is NaN."""
 
-    dtype: Any
+    dtype: DTypeLike
     head_dim: int
     rows: int
     spans: tuple[tuple[int, int], ...]  # Each sequence's real rows are at `[start, stop)`.
@@ -39,22 +40,25 @@ class Problem:
     @functools.cached_property
     def arguments(self) -> tuple[np.ndarray, KVCache, int, Mask, Scoring]:
         """Those of `attend_to_cache`."""
-        random, batch_size = np.random.default_rng(0), len(self.spans)
+        random = np.random.default_rng(0)
+        batch_size = len(self.spans)
         start, stop = np.array(self.spans, np.int32).T
         # Scores have a deviation of 2 nats, so the splits' maxima differ and many keys matter.
         query = 2 * random.standard_normal((batch_size, self.rows, self.heads, self.head_dim))
+        # Keys and values, each of two layers.
         shape = (2, 2, batch_size, self.capacity, self.kv_heads, self.head_dim)
         stores = np.full(shape, np.nan, self.dtype)
         for b in range(batch_size):
             query[b, stop[b] - start[b] :] = np.nan
             stores[:, LAYER, b, : stop[b]] = random.standard_normal((2, stop[b], *shape[4:]))
-        segments, logits = None, None
+        segments = None
         if self.cuts:
             starts = np.array([0, *self.cuts], np.int32)
-            segments = starts[np.digitize(np.arange(self.capacity), self.cuts)]
-            segments = np.tile(segments, (batch_size, 1))
+            of_each_key = starts[np.digitize(np.arange(self.capacity), self.cuts)]
+            segments = jnp.asarray(np.tile(of_each_key, (batch_size, 1)))
+        logits = None
         if self.has_sink_logits:
-            logits = np.linspace(3, 7, self.heads, dtype=np.float32)
+            logits = jnp.asarray(np.linspace(3, 7, self.heads, dtype=np.float32))
         return (
             query.astype(self.dtype),
             KVCache(stores[0], stores[1], stop),  # type: ignore[arg-type]
@@ -66,7 +70,7 @@ class Problem:
     def verify(
         self,
         implementation: Implementation,
-        watch: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+        watch: Watch = contextlib.nullcontext,
     ) -> float:
         """The worst head's error. `watch` is entered for the run alone, after the compile."""
         attend = jax.jit(functools.partial(attend_to_cache, implementation=implementation))
@@ -75,7 +79,7 @@ class Problem:
             out = np.asarray(compiled(*self.arguments))
         return self.verify_output(out)
 
-    def verify_output(self, out: Any) -> float:
+    def verify_output(self, out: ArrayLike) -> float:
         worst = 0.0
         for b, n, want in self._wanted():
             error = relative_error(np.asarray(out)[b, : len(want), n], want)

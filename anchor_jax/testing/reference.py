@@ -55,9 +55,11 @@ class Head:
         self, rule: str, start: int, positions: np.ndarray, by_budget: bool = False
     ) -> np.ndarray:
         """`estimate - anchor` for each block of a group and each candidate."""
-        candidates, margins = self._keys(self._candidates(start)), []
+        candidates = self._keys(self._candidates(start))
+        margins = []
         for rows in _blocks(self._with_a_say(positions)):
-            queries, anchors = self._scaled(rows), self._anchors(rule, rows)
+            queries = self._scaled(rows)
+            anchors = self._anchors(rule, rows)
             estimate = candidates @ queries.mean(0)
             is_spread = rule == "variance" and len(candidates)
             if is_spread:
@@ -78,7 +80,8 @@ class Head:
         candidates = self._keys(self._candidates(start))
         best = np.full(len(candidates), -np.inf)
         for rows in _blocks(self._with_a_say(positions)) if len(candidates) else ():
-            queries, anchors = self._scaled(rows), self._anchors(rule, rows)
+            queries = self._scaled(rows)
+            anchors = self._anchors(rule, rows)
             spread = (queries - queries.mean(0)) ** 2 @ candidates.var(0)
             risk = self._capped(queries @ candidates.mean(0)) - anchors + 3 * np.sqrt(spread)
             ranked = np.argsort(-risk, kind="stable")
@@ -133,7 +136,8 @@ class Head:
         """[groups, S]: what each group gets of that. A candidate that was not judged is kept."""
         if self.lookahead:
             return chosen
-        received, groups = np.zeros_like(chosen), self.groups()
+        received = np.zeros_like(chosen)
+        groups = self.groups()
         for number, (start, _) in enumerate(groups):
             candidates = self._candidates(start)
             received[number, candidates] = unjudged
@@ -155,7 +159,8 @@ class Head:
         lse = np.zeros(len(self.query))
         for kept, (_, positions) in zip(stripes, self.groups(), strict=False):
             for block in _blocks(positions):
-                scores, rows = _raised(self.scores(block, kept), kept), block - self.offset
+                scores = _raised(self.scores(block, kept), kept)
+                rows = block - self.offset  # From positions to indices of `query`.
                 values = value[: scores.shape[1]].astype(np.float64)
                 lse[rows] = np.logaddexp(_log_sum_exp(scores), self.sink_logit)
                 out[rows] = np.exp(scores - lse[rows, None]) @ values
@@ -168,7 +173,8 @@ class Head:
         out, lse = self.attend(value, stripes)
         d_query, d_key, d_value = (np.zeros(x.shape) for x in (self.query, self.key, value))
         for kept, (_, positions) in zip(stripes, self.groups(), strict=False):
-            scores, rows = self.scores(positions, kept), positions - self.offset
+            scores = self.scores(positions, kept)
+            rows = positions - self.offset
             keys = np.arange(scores.shape[1])
             weights = np.exp(_raised(scores, kept) - lse[rows, None])
             delta = (d_out[rows] * out[rows]).sum(1) - d_lse[rows]
@@ -257,7 +263,7 @@ def _sliding_window(size: ArrayLike | Sequence[ArrayLike] | None, keys: int) -> 
         return None
     sides = size if isinstance(size, tuple | list) else [size]
     is_array = not all(isinstance(x, numbers.Integral) for x in sides)
-    left = int(np.ravel(sides[0])[0])
+    left = int(np.asarray(sides[0]).flat[0])
     return None if is_array and left >= keys - 1 else left
 
 

@@ -21,12 +21,14 @@ import numpy as np
 from anchor_jax import backends
 from anchor_jax.backends import trial
 from anchor_jax.backends.driver import Driver
+from anchor_jax.core.stripes import Stripes
 from anchor_jax.op.attention import anchor_attention, select_stripes
 from anchor_jax.selection.config import AnchorConfig
 from anchor_jax.system import processes, progress
 from anchor_jax.testing import few_rows, verify
 from anchor_jax.testing.synthetic import striped_inputs, with_sink
 
+TOKENS = 3000  # Of each case, unless its backend is interpreted.
 HANG_SECONDS = 30.0  # For one compiled program on a GPU, which should need under a second.
 # The child inherits the user's environment, whose JAX settings say nothing of the kernels.
 _USUAL = {
@@ -45,7 +47,7 @@ class _Case(NamedTuple):
     config: AnchorConfig
     is_ragged: bool  # And continues a prefix.
     is_packed: bool = False  # In segments, with a soft cap.
-    window: int | None = None
+    sliding_window: int | None = None
 
 
 _CASES = (
@@ -54,7 +56,7 @@ _CASES = (
     _Case("bfloat16", 64, AnchorConfig(rule="mean", theta=6.0, step=3), True),
     _Case("float16", 128, AnchorConfig(budget=0.1), False),
     _Case("bfloat16", 128, AnchorConfig(), False, is_packed=True),
-    _Case("float16", 96, AnchorConfig(), True, window=300),
+    _Case("float16", 96, AnchorConfig(), True, sliding_window=300),
     _Case("bfloat16", 256, AnchorConfig(), True),
     _Case("bfloat16", 32, AnchorConfig(), True),
     _Case("float16", 16, AnchorConfig(theta=7.0), False),
@@ -72,11 +74,14 @@ LONG = (65536, 32, 8, 128)  # Tokens, heads, KV heads and head size: those of Ll
 
 def run(implementation: str | None, timeout: float) -> Iterator[dict[str, Any]]:
     """A result for each backend that can run here, or for the one named."""
-    target, jobs = backends.Target.here(), []
+    target = backends.Target.here()
+    jobs = []  # The backend, the mode, and whether to check the backward kernels.
     for name in [implementation] if implementation else backends.BACKENDS:
         backend = backends.named(name)
         if (reason := backend.objection(jnp.bfloat16, 128, target)) is None:
-            jobs += [(name, "run", x) for x in (False, True)[: 1 + backend.has_gradient_kernels]]
+            jobs.append((name, "run", False))
+            if backend.has_gradient_kernels:
+                jobs.append((name, "run", True))
         elif target.platform == "cpu" and _can_interpret(backend):
             jobs.append((name, "interpreted", False))
         else:
@@ -98,9 +103,13 @@ def _can_interpret(backend: backends.Backend) -> bool:
 
 
 def child(
-    backend: str, gpu: int | None, mode: str = "run", only: Any = None, backward: bool = False
-) -> dict[str, Any]:
-    """The result, whose fields `trial.py` reads."""
+    backend: str,
+    gpu: int | None,
+    mode: str = "run",
+    only: tuple[str, int] | None = None,
+    backward: bool = False,
+) -> dict[str, object]:
+    """The result, whose fields `trial.py` reads. `only` is one dtype and head size to check."""
     for name, value in _USUAL.items():
         jax.config.update(name, value)
     if gpu is not None:
@@ -108,7 +117,9 @@ def child(
     progress.note(trial.STARTED)
     is_on_gpu = gpu is not None and backends.named(backend).has_kernels
     watch = _Watch(HANG_SECONDS if is_on_gpu else threading.TIMEOUT_MAX)
-    clock, errors, place = progress.Stopwatch(), [], ""
+    clock = progress.Stopwatch()
+    errors = []
+    place = ""
     cases = _cases(backend, mode, only, backward)
     try:
         for number, case in enumerate(cases):
@@ -121,7 +132,7 @@ def child(
             place = f"the default config at {LONG[0]:,} tokens"
             errors.append(check_long(backend, *LONG, watch=watch))
     except Exception as error:
-        result = {"error": f"{place}: {str(error)[:500] or repr(error)}"}
+        result: dict[str, object] = {"error": f"{place}: {str(error)[:500] or repr(error)}"}
         if isinstance(error, MemoryError) or trial.NO_ROOM.search(str(error)):
             return result
         has_run = watch.is_running or isinstance(error, verify.MismatchError)
@@ -135,13 +146,19 @@ def child(
 
 
 def check_long(
-    backend: Any, length: int, heads: int, kv_heads: int, head_dim: int, *, watch: Any
+    backend: backends.Implementation,
+    length: int,
+    heads: int,
+    kv_heads: int,
+    head_dim: int,
+    *,
+    watch: verify.Watch,
 ) -> float:
     """What users run: the default config, in one call. Only samples are held to the reference."""
     arrays = striped_inputs(0, (1, length, heads, head_dim), kv_heads, jnp.bfloat16)
     arrays = with_sink(*arrays, 16.0)
 
-    def both(query: jax.Array, key: jax.Array, value: jax.Array) -> tuple[Any, Any]:
+    def both(query: jax.Array, key: jax.Array, value: jax.Array) -> tuple[jax.Array, Stripes]:
         stripes = select_stripes(query, key, implementation=backend)
         return anchor_attention(query, key, value, implementation=backend), stripes
 
@@ -158,7 +175,7 @@ def _start_on(gpu: int) -> None:
     jnp.ones(1).block_until_ready()
 
 
-def _cases(backend: str, mode: str, only: Any, backward: bool) -> list[_Case]:
+def _cases(backend: str, mode: str, only: tuple[str, int] | None, backward: bool) -> list[_Case]:
     if only is not None:
         cases = list(_BACKWARD[:2] if backward else _FIRST_USE)
         return [case._replace(dtype=only[0], head_dim=only[1]) for case in cases]
@@ -171,16 +188,18 @@ def _cases(backend: str, mode: str, only: Any, backward: bool) -> list[_Case]:
     return cases[:2] if mode == "interpreted" else cases
 
 
-def _check(seed: int, case: _Case, backend: str, mode: str, watch: Any, backward: bool) -> float:
+def _check(
+    seed: int, case: _Case, backend: str, mode: str, watch: verify.Watch, backward: bool
+) -> float:
     is_interpreted = mode == "interpreted"
-    length, heads, kv_heads = (900, 1, 1) if is_interpreted else (3000, 4, 2)
+    length, heads, kv_heads = (900, 1, 1) if is_interpreted else (TOKENS, 4, 2)
     target = backends.Target.here()
     implementation = backends.named(backend).configured(target, interpret=is_interpreted)
     if isinstance(implementation, Driver):  # With several launches, as a long prompt has.
         implementation = dataclasses.replace(implementation, groups_per_launch=3)
     shape = (1 + case.is_ragged, length, heads, case.head_dim)
     query, key, value = striped_inputs(seed, shape, kv_heads, case.dtype, case.config.step)
-    where: dict[str, Any] = {"gradients": backward, "local_window_size": case.window}
+    where: dict[str, Any] = {"gradients": backward, "local_window_size": case.sliding_window}
     if case.is_ragged:
         offset = length // 2 + 1
         query = query[:, offset:]
@@ -191,15 +210,16 @@ def _check(seed: int, case: _Case, backend: str, mode: str, watch: Any, backward
     return verify.verify(query, key, value, case.config, implementation, watch=watch, **where).error
 
 
-def _check_decoding(case: _Case, backend: str, mode: str, watch: Any) -> float:
+def _check_decoding(case: _Case, backend: str, mode: str, watch: verify.Watch) -> float:
     """One row, or a follow-up, on a batch whose second sequence leaves some splits empty."""
-    is_interpreted, rows = mode == "interpreted", 40 if case.is_ragged or case.is_packed else 1
-    length, heads, kv_heads = (400, 2, 1) if is_interpreted else (3000, 8, 2)
+    is_interpreted = mode == "interpreted"
+    rows = 40 if case.is_ragged or case.is_packed else 1
+    length, heads, kv_heads = (400, 2, 1) if is_interpreted else (TOKENS, 8, 2)
     spans = ((length - rows - 9, length - 9), (3, 3 + min(rows, 7)))
     problem = few_rows.Problem(
         *(case.dtype, case.head_dim, rows, spans, heads, kv_heads, length),
         cuts=(77, length - 30) if case.is_packed else (),
-        window=case.window,
+        window=case.sliding_window,
         cap=20.0 if case.is_packed else None,
         has_sink_logits=case.is_packed,
     )
@@ -219,14 +239,15 @@ class _Watch:
     @contextlib.contextmanager
     def __call__(self) -> Iterator[None]:
         hung = {"error": f"a kernel hung for {self.seconds:g} s", "failed": "running"}
-        timer, self.is_running = threading.Timer(self.seconds, _finish, [hung]), True
+        timer = threading.Timer(self.seconds, _finish, [hung])
+        self.is_running = True
         timer.start()
         yield
         timer.cancel()
         self.is_running = False
 
 
-def _finish(result: dict[str, Any]) -> None:
+def _finish(result: dict[str, object]) -> None:
     print(f"\n{json.dumps(result)}", flush=True)
     os._exit(0)  # A clean exit would wait for a GPU that may never answer.
 

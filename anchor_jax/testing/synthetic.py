@@ -25,6 +25,16 @@ def striped_inputs(
     Keys are independent normals. Each group of each query head looks in a direction of its own,
     which its blocks and rows stray from. Scores have a deviation of about 3 nats, so the keys
     that lie along a group's direction stand out, and a threshold sets how many.
+
+    Args:
+        seed: Of the random draws.
+        shape: The query's, [B, T, N, D].
+        kv_heads: K, which should divide N.
+        dtype: Of all three arrays.
+        step: Blocks in a group, as in the `AnchorConfig` that the arrays are for.
+
+    Returns:
+        Query [B, T, N, D], key [B, T, K, D] and value [B, T, K, D].
     """
     batch_size, length, heads, head_dim = shape
     seeds = jax.random.split(jax.random.key(seed), 5)

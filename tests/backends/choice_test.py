@@ -145,6 +145,7 @@ def child_on_a_mock_gpu():
             raise RuntimeError("CUDA_ERROR_DEVICE_UNAVAILABLE")
 
     def run(*arguments):
+        *arguments, settings = arguments
         if trouble == "hang":
             time.sleep(600)
         if trouble == "crash":
@@ -155,7 +156,7 @@ def child_on_a_mock_gpu():
             raise jax.errors.JaxRuntimeError("INTERNAL: CUDA_ERROR_ILLEGAL_ADDRESS")
         if trouble == "no memory":
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
-        mask, density, out, *rest = right(*arguments[:7], "xla", *arguments[8:])
+        mask, density, out, *rest = right(*arguments, settings._replace(implementation="xla"))
         return mask, density, out * (1.1 if trouble == "wrong" else 1), *rest
 
     def decode(*arguments, implementation, right=few_rows.attend_to_cache):
@@ -366,11 +367,11 @@ class SeveralHostsTest(absltest.TestCase):
             second = []
 
             def slowly():
-                second.append(pool.submit(agreement.shared, "who", lambda: "second", 60))
+                second.append(pool.submit(agreement.first_answer, "who", lambda: "second", 60))
                 concurrent.futures.wait(second, 0.2)
                 return "first"
 
-            self.assertEqual(agreement.shared("who", slowly, 60), "first")
+            self.assertEqual(agreement.first_answer("who", slowly, 60), "first")
             self.assertEqual(second[0].result(), "first")
 
 
