@@ -31,9 +31,10 @@ VERBOSE = {"MOSAIC_GPU_DUMP_PTXAS": "1", "TF_CPP_MIN_LOG_LEVEL": "0"}
 # For a program of Mosaic's kernels alone, which has nothing to schedule: XLA's model of latencies
 # is slow to set up.
 KERNELS_ALONE = VERBOSE | {"XLA_FLAGS": "--xla_gpu_enable_analytical_sol_latency_estimator=false"}
-# For a program's HLO and memory, which are settled before its machine code is optimised.
+# For a program's HLO and memory, which do not depend on how well each fusion is compiled.
 HLO_ALONE = {
-    "XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_gpu_disable_gpuasm_optimizations=true"
+    "XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_gpu_disable_gpuasm_optimizations=true "
+    "--xla_gpu_experimental_enable_fusion_autotuner=false"
 }
 
 _INSTALLED = (d.name.replace("_", "-") for d in importlib.metadata.distributions())
