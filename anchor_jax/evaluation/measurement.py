@@ -19,7 +19,7 @@ from anchor_jax.models.calibration import Setting, check_shape, config_of, warn_
 from anchor_jax.op.dense import EVERYTHING
 from anchor_jax.op.sparse import attend_on, select
 from anchor_jax.pallas_kernels.blocks import BLOCK
-from anchor_jax.selection.config import AnchorConfig, limit_of, with_defaults
+from anchor_jax.selection.config import AnchorConfig, by_budget, limit_of, with_defaults
 from anchor_jax.system import progress
 
 
@@ -66,7 +66,7 @@ def report_on(
     first = divergence.first_position(layout.longest)
     dense_rows = 0 if config.budget is None else layout.dense_rows
     with progress.stage(f"Prefilling {layout.longest:,} tokens, sparse, with the recall"):
-        instrument = _BesideDense(config, dense_rows, first)
+        instrument = _BesideDense(_without_limit(config), dense_rows, first)
         sparse, heads = subject.run(tokens, instrument, limits_of(setting, layout)[:, None])
 
     rows = divergence.by_row(subject.head, tokens, layout.lengths, sparse, dense)
@@ -99,6 +99,11 @@ def limits_of(setting: Setting, layout: Layout) -> np.ndarray:
     """float32 [L, N]: each head's theta or budget."""
     limits = setting.budgets if isinstance(setting, Calibration) else limit_of(setting)
     return np.full(layout.layers_and_heads, limits, np.float32)
+
+
+def _without_limit(config: AnchorConfig) -> AnchorConfig:
+    """The limit is traced, so a `Llama` compiles once for all thetas, and once for all budgets."""
+    return by_budget(config) if config.budget else dataclasses.replace(config, theta=0.0)
 
 
 def _by_block(kl: np.ndarray, layout: Layout) -> np.ndarray:

@@ -27,8 +27,12 @@ def uneven():
     return model
 
 
-def measured(plan, tokens, limit=None):
-    hidden, density = fidelity.whole_prefill(uneven().with_attention(plan), tokens, limit)[:2]
+def measured(plan, tokens, budget=None):
+    """The density and the KL. The budgets are traced, as in `calibrate`, to share its compile."""
+    budgets = np.full(np.shape(plan.budgets), budget or plan.budgets, np.float32)
+    hidden, density = fidelity.whole_prefill(uneven().with_attention(plan.config), tokens, budgets)[
+        :2
+    ]
     dense = fidelity.whole_prefill(uneven().with_attention(None), tokens)[0]
     return float(density.mean()), fidelity.compare(uneven(), tokens, hidden, dense)["kl"]
 
@@ -41,7 +45,7 @@ class CalibrateTest(absltest.TestCase):
         self.assertAlmostEqual(measured(plan, FIT)[0], 0.96, delta=0.01)
         density, kl = measured(plan, OTHER)
         # Not even the sparsest single budget that keeps more does as well.
-        tries = (measured(plan, OTHER, np.float32(x)) for x in np.geomspace(4, 1e-3, 40))
+        tries = (measured(plan, OTHER, x) for x in np.geomspace(4, 1e-3, 40))
         self.assertLess(kl, next(kl for found, kl in tries if found >= density))
 
     def test_a_kl_is_met_on_both_texts(self):
@@ -78,15 +82,32 @@ class CommandTest(parameterized.TestCase):
         self.assertEqual([tokenizer.decode(x) for x in parts(50)[:2]], ["a" * 50, "b" * 50])
         self.assertEndsWith(texts.read(None).content, tokenizer.decode(parts(None)[1]))
 
+    def plan_of_100_tokens(self, name, budgets=slice(None)):
+        plan = Calibration.load(PLAN)
+        dataclasses.replace(plan, budgets=plan.budgets[budgets], tokens=100).save(
+            self.folder / name
+        )
+        return self.folder / name
+
+    def warned(self, *command):
+        status, _, err = support.command(*command, *self.model)
+        self.assertEqual(status, 0, err)
+        self.assertIn("Warning: this prompt is longer than the 100 tokens", err)
+        return err
+
     @parameterized.parameters(
-        ("generate", "--raw", "--max-new-tokens=2", "x" * 1100),
-        ("eval", "--tasks", "fidelity", "needle", "--cases=1", "--tokens=1100"),
-        ("bench", "--tokens=1100", "--repeats=1"),
+        ("generate", "--raw", "--max-new-tokens=2", "x" * 128),
+        ("eval", "--tasks=fidelity", "--tokens=128"),
+        ("bench", "--tokens=128", "--repeats=1"),
     )
     def test_the_commands_take_a_plan_and_warn_past_its_length(self, *command):
-        status, _, err = support.command(*command, *self.model, "--calibration", PLAN)
-        self.assertEqual(status, 0, err)
-        self.assertIn("Warning: this prompt is longer than the 1,024 tokens", err)
+        self.warned(*command, "--calibration", self.plan_of_100_tokens("plan.json"))
+
+    def test_plans_share_no_saved_answers(self):
+        flags = ("eval", "--tasks=needle", "--cases=1", "--tokens=250", "--calibration")
+        self.warned(*flags, self.plan_of_100_tokens("plan.json"))
+        other = self.plan_of_100_tokens("other.json", slice(None, None, -1))
+        self.assertIn("Reused 1 saved", self.warned(*flags, other))  # The dense one.
 
     @parameterized.parameters(
         (("calibrate", "--density=0.1"), r"must be above 0\.\d+"),
@@ -131,20 +152,6 @@ class CommandTest(parameterized.TestCase):
             record["run"]["attention"] = recorded
             (out / "run.json").write_text(json.dumps(record))
             self.assertEqual(support.command_json(*command)["resumed_from"], 1)
-
-    def test_plans_share_no_saved_answers(self):
-        plan, other = Calibration.load(PLAN), self.folder / "other.json"
-        dataclasses.replace(plan, budgets=plan.budgets[::-1]).save(other)
-        flags = (
-            "eval",
-            *self.model,
-            "--tasks=needle",
-            "--cases=1",
-            "--tokens=500",
-            "--calibration",
-        )
-        support.command_json(*flags, PLAN)
-        self.assertIn("Reused 1 saved", support.command(*flags, other)[2])  # The dense one.
 
 
 if __name__ == "__main__":

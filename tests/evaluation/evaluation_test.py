@@ -10,7 +10,16 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 from anchor_jax import AnchorConfig
-from anchor_jax.evaluation import cases, decision, haystacks, methods, report, retrieval, texts
+from anchor_jax.evaluation import (
+    cases,
+    decision,
+    haystacks,
+    measure,
+    methods,
+    report,
+    retrieval,
+    texts,
+)
 from anchor_jax.evaluation.cases import Case
 from anchor_jax.evaluation.fidelity import compare, whole_prefill
 from anchor_jax.evaluation.judge import Judge
@@ -121,7 +130,9 @@ class RetrievalTest(parameterized.TestCase):
 class FidelityTest(absltest.TestCase):
     def test_against_whole_logits(self):
         tokens = support.random_tokens(900)
-        scores = report.as_json(Judge(tiny(), tokens, Store(support.scratch(self), tiny())).fully())
+        scores = report.as_json(measure(tiny(), tokens))
+        of_eval = Judge(tiny(), tokens, Store(support.scratch(self), tiny())).fully()
+        self.assertEqual(report.as_json(of_eval), scores)
         logits = [
             np.float64(m(tokens[None], lookahead=True)[0, 225:])
             for m in (tiny(), tiny().with_attention(None))
@@ -162,7 +173,7 @@ class DecisionTest(parameterized.TestCase):
         self.assertIn(reason, got[1])
 
     def test_the_yardsticks_are_those_of_the_models_that_a_user_would_load(self):
-        tokens = support.random_tokens(300)
+        tokens = support.random_tokens(900)
         got = decision.decide(tiny(), tokens, {}, None, Store(support.scratch(self), tiny()))
         load = functools.partial(Llama.from_pretrained, support.tiny_folder(), attention=None)
         dense = whole_prefill(load("float32"), tokens)[0]
@@ -208,13 +219,12 @@ class CommandTest(absltest.TestCase):
         found = support.command_json(*flags, "--max-kl=0.001", "--theta=4", "--step=1")
         found = found["scores"]["search"]
         config = eval(found["python"])
-
-        def kl(*setting):
-            scores = support.command_json(*flags, "--tasks=fidelity", *setting)["scores"]
-            return scores["fidelity"]["900"]["kl"]
-
-        self.assertLessEqual(kl(*shlex.split(found["flags"])), 0.001)
-        self.assertGreater(kl("--step=1", f"--theta={config.theta - 0.25}"), 0.001)
+        printed = support.command_json("prefill", *flags[1:], *shlex.split(found["flags"]))
+        self.assertLessEqual(printed["kl"], 0.001)
+        tokens = texts.first_tokens(texts.read(None), tokenizer(), tiny().config, 900)
+        judge = Judge(tiny(), tokens, Store(self.folder, tiny()))
+        self.assertAlmostEqual(judge.quickly(config)["kl"] / printed["kl"], 1, delta=1e-3)
+        self.assertGreater(judge.quickly(AnchorConfig(theta=config.theta - 0.25))["kl"], 0.001)
 
     def test_compare_at_equal_density(self):
         flags = ("--tokens=1024", "--compare", "0.9", "1", "--plots", self.folder)
