@@ -17,25 +17,25 @@ type Tokens = ArrayLike | list[int] | list[list[int]]
 UNLESS_ITS_OWN = AnchorConfig()
 
 
-def subject_of(logits: Logits | Llama, tokens: Tokens) -> Subject:
-    if isinstance(logits, Llama):
-        return LlamaSubject(logits)
-    if not callable(logits):
+def subject_of(model: Logits | Llama, tokens: Tokens) -> Subject:
+    if isinstance(model, Llama):
+        return LlamaSubject(model)
+    if not callable(model):
         raise TypeError(
-            f"logits must be a function of (tokens, attend), or a Llama, got {logits!r:.80}"
+            f"model must be a function logits(tokens, attend), or a Llama, got {model!r:.80}"
         )
     sharding = getattr(tokens, "sharding", None)
     is_on_a_mesh = isinstance(sharding, jax.NamedSharding) and np.ndim(tokens) == 2
-    return FunctionSubject(logits, sharding if is_on_a_mesh else None)
+    return FunctionSubject(model, sharding if is_on_a_mesh else None)
 
 
-def setting_of(logits: Logits | Llama, attention: Setting) -> Setting:
+def setting_of(model: Logits | Llama, attention: Setting) -> Setting:
     if not isinstance(attention, AnchorConfig | Calibration):
         raise TypeError(
             f"attention must be an AnchorConfig or a Calibration, got {attention!r:.80}"
         )
-    if attention is UNLESS_ITS_OWN and isinstance(logits, Llama):
-        return logits.attention or attention
+    if attention is UNLESS_ITS_OWN and isinstance(model, Llama):
+        return model.attention or attention
     return attention
 
 

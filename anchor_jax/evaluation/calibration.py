@@ -44,7 +44,7 @@ class Calibrated:
 
 
 def calibrate(
-    logits: Logits | Llama,
+    model: Logits | Llama,
     tokens: Tokens,
     *,
     density: float | None = None,
@@ -57,10 +57,10 @@ def calibrate(
         plan = calibrate(logits, tokens, density=0.25)
         out = logits(tokens, plan.attend)
 
-        model = model.with_attention(calibrate(model, tokens, density=0.25))  # A Llama.
+        llama = llama.with_attention(calibrate(llama, tokens, density=0.25))
 
     Args:
-        logits: A function of `(tokens, attend)` or a `Llama`, as in `measure`. A function is also
+        model: A function `logits(tokens, attend)` or a `Llama`, as in `measure`. A function is also
             differentiated: on 512 tokens, or on all of them if it takes no other length.
         tokens: Ids [T] or [B, T], as long as the prompts will be, and at least 1,024.
         density: Of a prefill of `tokens`. If no plan comes within 1% of it, the nearest is
@@ -73,7 +73,7 @@ def calibrate(
     Returns:
         The plan. A function takes its `attend`, and a `Llama` the plan itself.
     """
-    return run(logits, tokens, density, max_kl, held_out, attention).calibration
+    return run(model, tokens, density, max_kl, held_out, attention).calibration
 
 
 def check_model(config: LlamaConfig) -> None:
@@ -122,7 +122,7 @@ def _check_goal(density: float | None, max_kl: float | None) -> None:
 
 
 def run(
-    logits: Logits | Llama,
+    model: Logits | Llama,
     tokens: Tokens,
     density: float | None,
     max_kl: float | None,
@@ -131,14 +131,14 @@ def run(
 ) -> Calibrated:
     """`calibrate`, with what it measured of the plan."""
     _check_goal(density, max_kl)
-    config = _by_budget_with_probes(arguments.setting_of(logits, attention))
-    subject = arguments.subject_of(logits, tokens)
+    config = _by_budget_with_probes(arguments.setting_of(model, attention))
+    subject = arguments.subject_of(model, tokens)
     fitted = _Text("fitted", subject, config, arguments.checked_tokens("tokens", tokens))
     other = None
     if held_out is not None:
         other = _Text("held-out", subject, config, arguments.checked_tokens("held_out", held_out))
-    if isinstance(logits, Llama):
-        check_model(logits.config)
+    if isinstance(model, Llama):
+        check_model(model.config)
     check_request(fitted.layout, config.step, density, max_kl)
 
     with progress.stage("Measuring how much each head matters"):

@@ -24,7 +24,7 @@ from anchor_jax.system import progress
 
 
 def measure(
-    logits: Logits | Llama, tokens: Tokens, attention: Setting = arguments.UNLESS_ITS_OWN
+    model: Logits | Llama, tokens: Tokens, attention: Setting = arguments.UNLESS_ITS_OWN
 ) -> Report:
     """Runs a model with dense attention and with sparse, and compares the two.
 
@@ -34,7 +34,7 @@ def measure(
         print(measure(logits, tokens, AnchorConfig(budget=0.01)))
 
     Args:
-        logits: A function from tokens [B, T] and `attend` to logits [B, T, V], or a `Llama`.
+        model: A function from tokens [B, T] and `attend` to logits [B, T, V], or a `Llama`.
             Each layer calls `attend` once, in place of `anchor_attention`, with any of its
             arguments that describe the layer, and with `layer`: its number from 0, which may be
             traced. The function must be one that `jax.jit` could trace. It may scan, jit,
@@ -47,9 +47,9 @@ def measure(
         The `Report`. For a function, it describes what `anchor_attention` or the plan's `attend`
         gives; for a `Llama`, its prefill.
     """
-    setting = arguments.setting_of(logits, attention)
+    setting = arguments.setting_of(model, attention)
     ids = arguments.checked_tokens("tokens", tokens)
-    subject = arguments.subject_of(logits, tokens)
+    subject = arguments.subject_of(model, tokens)
     layout = subject.layout(ids)
     check_shape(setting, layout.shape)
     warn_if_longer(setting, layout.longest)

@@ -67,6 +67,16 @@ NNX = NnxDecoder()
 jitted = jax.jit(scanned, static_argnames="attend")
 
 
+def with_narrow_values(**arguments):
+    """A decoder with two KV heads, whose values have half the size."""
+
+    def attention(attend, query, key, value, layer):
+        narrow = value[:, :, :2, : SIZE // 2]
+        return jnp.tile(attend(query, key[:, :, :2], narrow, layer=layer, **arguments), 2)
+
+    return lambda tokens, attend: scanned(tokens, functools.partial(attention, attend))
+
+
 def plain_attention(query, key, value, layer):
     return jax.nn.dot_product_attention(query, key, value, is_causal=True)
 
@@ -121,41 +131,43 @@ class ScannedDecoderTest(absltest.TestCase):
         self.assertLess(report.kl, 1e-6)
         self.assertEqual((report.density, report.densities.shape), (1, (LAYERS, HEADS)))
 
-    def test_the_ops_other_arguments(self):
+    def test_packed_and_padded_sequences(self):
         tokens, lengths = support.random_tokens(2, 1024), np.array([1024, 800])
         segments = np.arange(1024) >= np.array([[100], [0]])  # They bind it to its length.
-
-        def logits(tokens, attend):
-            def with_arguments(query, key, value, layer):
-                out = attend(
-                    query,
-                    key[:, :, :2],
-                    value[:, :, :2, : SIZE // 2],
-                    layer=layer,
-                    scale=0.4,
-                    local_window_size=jnp.array([63, 1024])[layer],
-                    logits_soft_cap=30.0,
-                    sink_logits=jnp.arange(HEADS),
-                    segment_ids=segments,
-                    query_seq_lengths=lengths,
-                )
-                return jnp.tile(out, 2)
-
-            return scanned(tokens, with_arguments)
-
+        logits = with_narrow_values(segment_ids=segments, query_seq_lengths=lengths)
         plan = calibrate(logits, tokens, density=0.85, attention=FINE)
         report = measure(logits, tokens, plan)
-        sparse, densities = by_hand(logits, tokens, plan)
-        self.assertEqual(report.densities[0].tolist(), [1] * HEADS)
-        self.assertAlmostEqual(report.density, densities[1].mean(), delta=1e-4)
         self.assertAlmostEqual(report.density, 0.85, delta=0.02)
+
+        def masked(query, key, value, **_):
+            is_seen = (segments[:, :, None] == segments[:, None])[:, None]
+            wide = jnp.tile(value, 2)
+            out = jax.nn.dot_product_attention(query, key, wide, mask=is_seen, is_causal=True)
+            return out[..., : SIZE // 2]
+
+        kl = kl_by_row(logits(tokens, masked), logits(tokens, plan.attend))
+        counted = np.concatenate([kl[0, 256:], kl[1, 256:800]])
+        self.assertAlmostEqual(report.kl / counted.mean(), 1, delta=0.01)
+        self.assertAlmostEqual(report.kl_by_block[7] / kl[0, 896:].mean(), 1, delta=0.01)
+
+    def test_the_ops_other_arguments(self):
+        scoring = {"scale": 0.4, "logits_soft_cap": 3.0, "sink_logits": np.arange(HEADS)}
+
+        def logits(tokens, attend):
+            def sliding_first(*arrays, layer, **arguments):
+                window = jnp.array([3, 1024])[layer]
+                return attend(*arrays, layer=layer, local_window_size=window, **arguments)
+
+            return with_narrow_values(**scoring)(tokens, sliding_first)
 
         def dense(*arrays, layer, **arguments):
             return anchor_attention(*arrays, config=None, **arguments)
 
-        kl = kl_by_row(jax.jit(logits, static_argnums=1)(tokens, dense), sparse)
-        counted = np.concatenate([kl[0, 256:], kl[1, 256:800]])
-        self.assertAlmostEqual(report.kl / counted.mean(), 1, delta=0.01)
+        subject = FunctionSubject(logits, None)
+        layout = subject.layout(TOKENS)
+        self.assertEqual((layout.global_layers, layout.value_size), ([1], SIZE // 2))
+        self.assertEqual(layout.mean_density(np.array([[1.0], [0.5]])), 0.5)
+        np.testing.assert_allclose(subject.dense(SHORT), logits(SHORT, dense), atol=1e-4)
 
 
 @dataclasses.dataclass(frozen=True)
