@@ -34,16 +34,14 @@ def hang():
 class BenchTest(absltest.TestCase):
     def test_op(self):
         plot = support.scratch(self) / "plot.png"
-        (row,) = support.command_json("bench", *SMALL, "--density=0.6", "--plot", plot)["results"]
+        flags = (*SMALL, "--density=0.6", "--only=op", "--plot", plot)
+        (row,) = support.command_json("bench", *flags)["results"]
         self.assertEqual(row["inputs"], "synthetic")
         self.assertAlmostEqual(row["density"], 0.6, delta=0.006)
         speedup = min(row["baseline_seconds"].values()) / row["seconds"]
         self.assertAlmostEqual(row["share_of_limit"], speedup * row["density"])
         flops = 2 * 4 * 64 * row["density"] * 2048 * 2049 / 2
         self.assertAlmostEqual(row["tflops"] * 1e12 * row["seconds"] / flops, 1)
-        self.assertSameElements(
-            row["stage_seconds"], ["anchor", "anchor and selection", "attention"]
-        )
         self.assertStartsWith(plot.read_bytes(), b"\x89PNG")
 
     def test_balance_where_nothing_is_dropped(self):
@@ -63,13 +61,12 @@ class BenchTest(absltest.TestCase):
         ):
             op.run(
                 op.Case(2048, None, 2, 1, 64),
-                AnchorConfig(theta=6),
+                with_defaults(AnchorConfig()),
                 np.dtype("f4"),
                 backends.named("xla"),
                 1,
             )
 
-    @absltest.skipUnless(jax.default_backend() == "cpu", "PyTorch is the CPU's baseline")
     def test_lone_keys_counts_the_far_pairs_and_those_that_are_lost(self):
         query, key = np.zeros((2, 1024, 1, 4), np.float32)
         query[..., 0], key[0, :, 0] = 2, 20  # Every row gives the sink a score of 20.
@@ -78,6 +75,7 @@ class BenchTest(absltest.TestCase):
             counts = lone_keys.count(query, key, AnchorConfig(theta=theta, step=1))
             self.assertEqual(counts.tolist(), [[1, lost]])
 
+    @absltest.skipUnless(jax.default_backend() == "cpu", "PyTorch is the CPU's baseline")
     def test_a_python_without_torch(self):
         python = support.scratch(self) / "python"
         python.write_text("#!/bin/sh\necho \"No module named 'torch'\" >&2; exit 1\n")
@@ -125,6 +123,9 @@ class BenchTest(absltest.TestCase):
             self.assertAlmostEqual(result["density"], 0.6, delta=0.006)
             dense = min(row["baseline_seconds"].values())
             self.assertAlmostEqual(result["speedup"], dense / result["seconds"])
+        self.assertSameElements(
+            row["stage_seconds"], ["anchor", "anchor and selection", "attention"]
+        )
         cells = dict(report.table([row]))
         self.assertEqual(cells["setting"], "budget 0.015")
         self.assertIn("with a theta", cells)

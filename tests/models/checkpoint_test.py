@@ -11,6 +11,7 @@ import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import safetensors.numpy
 from absl.testing import absltest, parameterized
 
@@ -33,6 +34,7 @@ def growth_while_loading(folder):
 
 class FamilyTest(parameterized.TestCase):
     @parameterized.named_parameters((name, name) for name in FAMILIES)
+    @pytest.mark.oldest_jax
     def test_matches_transformers(self, name):
         golden = np.load(support.DATA / name / "golden.npz")
         model = Llama.from_pretrained(support.DATA / name, "float32", attention=None)
