@@ -6,7 +6,6 @@ the layers of the busiest device's pairs, over that of the mean.
 
 import json
 import sys
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,24 +16,27 @@ from anchor_jax.evaluation import texts
 from anchor_jax.models import Llama, Tokenizer
 from anchor_jax.models.calibration import config_of
 from anchor_jax.models.decoder.forward import forward
-from anchor_jax.models.decoder.strategy import Strategy, limits_of
-from anchor_jax.op.attention import attend
+from anchor_jax.models.decoder.model import limits_of
+from anchor_jax.models.decoder.strategy import Strategy
 from anchor_jax.op.sequence import Deal
+from anchor_jax.op.sparse import attend
 from anchor_jax.pallas_kernels.blocks import BLOCK
 from anchor_jax.selection.config import with_defaults
 
 
-def run(model: Llama, tokens: np.ndarray, counts: tuple[int, ...]) -> list[dict[str, Any]]:
+def run(model: Llama, tokens: np.ndarray, counts: tuple[int, ...]) -> list[dict[str, float | None]]:
     """For each count of devices. `by_heads` is None where it does not divide the KV heads."""
     assert model.attention is not None
     step = with_defaults(config_of(model.attention)).step
     pairs = _pairs(model, tokens)
     _, heads, groups = pairs.shape
-    by_group, by_head, places = pairs.sum(1), pairs.sum(2), np.arange(groups) * step * BLOCK
+    by_group = pairs.sum(1)  # [L, G]
+    by_head = pairs.sum(2)  # [L, N]
+    starts = np.arange(groups) * step * BLOCK
     return [
         {
             "devices": count,
-            "dealt": _busiest(by_group, np.asarray(Deal(count, groups, step).owner(places)), count),
+            "dealt": _busiest(by_group, np.asarray(Deal(count, groups, step).owner(starts)), count),
             "in_order": _busiest(by_group, np.arange(groups) * count // groups, count),
             "by_heads": None
             if model.config.num_key_value_heads % count
@@ -50,25 +52,26 @@ def _busiest(pairs: np.ndarray, owners: np.ndarray, count: int) -> float:
 
 
 def _pairs(model: Llama, tokens: np.ndarray) -> np.ndarray:
-    """[layers, N, groups]."""
+    """[L, N, G]: the pairs that are attended."""
     assert model.attention is not None
     config = with_defaults(config_of(model.attention))
 
-    def counting(query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask, limit: Any) -> Any:
+    def counting(
+        query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask, limit: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
         out, _, kept = attend(query, key, value, mask, config, limit=limit)
         starts = mask.group_starts(config.step, jnp.arange(kept.shape[-1]))
         low, high = mask.candidates(config.step, starts)
-        dropped = jnp.maximum((high - low)[:, None] - kept, 0)
-        rows = starts[0, :, None] + jnp.arange(config.step * BLOCK)[None]
+        dropped = jnp.maximum((high - low)[:, None] - kept, 0)  # [1, N, G] keys
+        rows = starts[0, :, None] + jnp.arange(config.step * BLOCK)[None]  # [G, a group's rows]
         is_real = rows < len(tokens)
         seen = is_real * (rows + 1 - mask.firsts(rows.reshape(1, -1)).reshape(rows.shape))
         return out, seen.sum(1)[None, None] - dropped * is_real.sum(1)[None, None]
 
     @jax.jit
-    def count(model: Llama) -> Any:
+    def count(model: Llama) -> jax.Array:
         strategy = Strategy(counting, limits_of(model))
-        ids, lengths = jnp.array(tokens[None]), jnp.array([len(tokens)])
-        return forward(model, ids, lengths, strategy=strategy)[2]
+        return forward(model, tokens[None], jnp.array([len(tokens)]), strategy=strategy).records
 
     return np.asarray(count(model), np.float64)[:, 0]
 

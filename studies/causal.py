@@ -5,7 +5,6 @@ It compares a whole pass under the default config, with no lookahead, with a den
 
 import json
 import sys
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,19 +12,17 @@ import jax.numpy as jnp
 from anchor_jax.evaluation import fidelity, texts
 from anchor_jax.models import Llama, Tokenizer
 from anchor_jax.models.decoder.forward import forward
-from anchor_jax.models.decoder.strategy import sparse
 from anchor_jax.models.runtime.compiling import PrefillJit
 
 
 @PrefillJit
 def strict_pass(model: Llama, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The hidden states [T, hidden], and the density."""
-    strategy = sparse(model, lookahead=False)
-    done = forward(model, tokens[None], jnp.array([len(tokens)]), strategy=strategy)
+    done = forward(model, tokens[None], jnp.array([len(tokens)]), densities=True)
     return done.hidden[0], fidelity.of_global_layers(model, done.records).mean()
 
 
-def run(name: str, length: int, file: str | None = None) -> dict[str, Any]:
+def run(name: str, length: int, file: str | None = None) -> dict[str, object]:
     model = Llama.from_pretrained(name)
     tokenizer = Tokenizer.from_pretrained(name)
     tokens = texts.first_tokens(texts.read(file), tokenizer, model.config, length)

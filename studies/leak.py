@@ -7,7 +7,6 @@ An infinite theta, which drops nothing, is the control.
 import json
 import math
 import sys
-from typing import Any
 
 import jax
 import numpy as np
@@ -19,29 +18,40 @@ from anchor_jax.models import Llama, LlamaConfig
 from anchor_jax.selection.config import AnchorConfig
 from anchor_jax.system import progress
 
-_VOCABULARY, _TOKENS, _BATCH = 8, 768, 2
+_VOCABULARY = 8
+_TOKENS = 768
+_BATCH = 2
 _FIRST = 384  # The first row that has candidates.
-_SIZES: Any = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
 
 
-def run(steps: int, theta: float) -> dict[str, Any]:
-    shape = LlamaConfig(vocab_size=_VOCABULARY, num_hidden_layers=2, **_SIZES)
+def run(steps: int, theta: float) -> dict[str, float]:
+    shape = LlamaConfig(
+        vocab_size=_VOCABULARY,
+        num_hidden_layers=2,
+        hidden_size=32,
+        intermediate_size=64,
+        num_attention_heads=2,
+    )
     model = Llama(
         shape, attention=AnchorConfig(theta=theta, step=1), dtype="float32", rngs=nnx.Rngs(0)
     )
     optimizer = optax.adam(optax.cosine_decay_schedule(3e-3, steps))
-    state, random = optimizer.init(jax.tree.leaves(model)), np.random.default_rng(0)
+    state = optimizer.init(jax.tree.leaves(model))
+    random = np.random.default_rng(0)
 
     def draw() -> np.ndarray:
         return random.integers(_VOCABULARY, size=(_BATCH, _TOKENS + 1), dtype=np.int32)
 
     @jax.jit
     def loss(model: Llama, tokens: jax.Array) -> jax.Array:
-        logits, targets = model(tokens[:, :-1], lookahead=True)[:, _FIRST:], tokens[:, _FIRST + 1 :]
+        logits = model(tokens[:, :-1], lookahead=True)[:, _FIRST:]
+        targets = tokens[:, _FIRST + 1 :]
         return optax.softmax_cross_entropy_with_integer_labels(logits, targets).mean()
 
     @jax.jit
-    def step(model: Llama, state: Any, tokens: jax.Array) -> tuple[Llama, Any]:
+    def step(
+        model: Llama, state: optax.OptState, tokens: jax.Array
+    ) -> tuple[Llama, optax.OptState]:
         weights, tree = jax.tree.flatten(model)
         updates, state = optimizer.update(jax.tree.leaves(jax.grad(loss)(model, tokens)), state)
         return jax.tree.unflatten(tree, optax.apply_updates(weights, updates)), state

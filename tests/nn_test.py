@@ -1,4 +1,5 @@
 import functools
+from unittest import mock
 
 import chex
 import jax
@@ -7,14 +8,22 @@ import numpy as np
 from absl.testing import absltest, parameterized
 from flax import nnx
 
-from anchor_jax import AnchorAttention, AnchorConfig, anchor_attention
+from anchor_jax import AnchorAttention, AnchorConfig, anchor_attention, select_stripes
+from anchor_jax.core.mask import Mask
 from anchor_jax.models import Llama
 from anchor_jax.nn import rotary
+from anchor_jax.op.dense import EVERYTHING
 from tests import support
 
 DENSE, SPARSE = AnchorConfig(theta=np.inf, step=1), AnchorConfig(theta=3.0, step=1)
 X = np.random.default_rng(0).normal(size=(2, 520, 32)).astype(np.float32)
 assert_close = functools.partial(chex.assert_trees_all_close, atol=2e-5)
+
+
+@functools.partial(jax.jit, static_argnames="decode")
+def jitted(layer, x, **arguments):
+    """One compile, in place of one for each operation."""
+    return layer(x, **arguments)
 
 
 def stock(**options):
@@ -136,6 +145,8 @@ class CacheTest(parameterized.TestCase):
             ({"cache": layer.init_cache(2, 16, layers=2)}, "say which with layer="),
             ({"cache": layer.init_cache(2, 32), "q_offset": 3}, "at most the cache's lengths"),
             ({"attend_with": lambda query, *_, **__: query.swapaxes(1, 2)}, "must return"),
+            ({"attend_with": anchor_attention, "prompt_lengths": [9, 9]}, "not attend_with"),
+            ({"prompt_lengths": 9}, r"prompt_lengths must have shape \(2,\)"),
             ({"cache": "keys"}, "cache must come from"),
             ({"q_offset": -1}, "q_offset must be from 0"),
             ({"seq_lengths": [9, 10]}, "seq_lengths must be from 0 to 9"),
@@ -189,16 +200,18 @@ class FeatureTest(parameterized.TestCase):
         }
         layer = AnchorAttention(4, 32, num_kv_heads=2, config=config, **features, rngs=nnx.Rngs(0))
         arrays = (linear(X) for linear in (layer.query, layer.key, layer.value))
-        want = layer.out(anchor_attention(*arrays, config=DENSE, segment_ids=self.IDS, **features))
-        assert_close(layer(X, segment_ids=self.IDS), want)
-        given = functools.partial(anchor_attention, config=DENSE)
-        assert_close(layer(X, segment_ids=self.IDS, attend_with=given), want)
+        # With this config and lookahead, all the calls of 520 rows share one compile.
+        op = functools.partial(anchor_attention, config=config or EVERYTHING)
+        run = functools.partial(layer, segment_ids=self.IDS, lookahead=True)
+        want = layer.out(op(*arrays, segment_ids=self.IDS, lookahead=True, **features))
+        assert_close(run(X), want)
+        assert_close(run(X, attend_with=op), want)
 
-        run = functools.partial(layer, segment_ids=np.pad(self.IDS, ((0, 0), (0, 600))))
-        first, cache = run(X[:, :300], cache=layer.init_cache(2, 1120), q_offset=0)
+        run = functools.partial(run, segment_ids=np.pad(self.IDS, ((0, 0), (0, 600))))
+        first, cache = run(X, seq_lengths=[300, 300], cache=layer.init_cache(2, 1120), q_offset=0)
         second, cache = run(X[:, 300:518], cache=cache)
         third, _ = run(X[:, 518:], cache=cache, decode=True)
-        assert_close(np.concatenate([first, second, third], 1), want)
+        assert_close(np.concatenate([first[:, :300], second, third], 1), want)
 
     @parameterized.parameters(SPARSE, None)
     def test_nan_in_the_padding_reaches_no_gradient(self, config):
@@ -217,32 +230,72 @@ class FeatureTest(parameterized.TestCase):
         )
         # Short, long, and short but for its padding.
         x, ids = X[:1], np.repeat([[0, 1, 0]], [100, 200, 220], 1)
-        alone = [layer(x[:, a:b]) for a, b in ((0, 100), (100, 300), (300, 400))]
-        want = np.concatenate(alone, 1)
-        assert_close(layer(x, segment_ids=ids, seq_lengths=[400])[:, :400], want)
+        apart = np.concatenate([x[:, first : first + 200] for first in (0, 100, 300)])
+        alone = np.asarray(jitted(layer, apart, seq_lengths=[100, 200, 100]))
+        want = np.concatenate([alone[0, :100], alone[1], alone[2, :100]])[None]
+        assert_close(jitted(layer, x, segment_ids=ids, seq_lengths=[400])[:, :400], want)
 
         # The row passes the switch in the second call, and only its second segment does later.
-        run = functools.partial(layer, segment_ids=ids)
-        first, cache = run(x[:, :90], cache=layer.init_cache(1, 520))
-        second, _ = run(x[:, 90:400], cache=cache)
-        assert_close(np.concatenate([first, second], 1), want)
+        run = functools.partial(jitted, layer, segment_ids=ids)
+        first, cache = run(x[:, :310], seq_lengths=[90], cache=layer.init_cache(1, 520))
+        second, cache = run(x[:, 90:400], seq_lengths=[310], cache=cache)
+        assert_close(np.concatenate([first[:, :90], second], 1), want)
         with self.assertRaisesRegex(ValueError, "cached keys no longer fit"):
-            run(x[:, 200:400], cache=run(x[:, :200], cache=layer.init_cache(1, 520))[1])
+            layer(x[:, 200:400], segment_ids=ids, cache=cache.truncate(200))
 
     def test_decoding_keeps_a_nan_in_its_segment(self):
         layer = AnchorAttention(4, 32, config=None, rngs=nnx.Rngs(0))
-        run = functools.partial(layer, segment_ids=np.repeat([[0, 1]], 8, 1))
+        run = functools.partial(jitted, layer, segment_ids=np.repeat([[0, 1]], 8, 1))
         x = X[:1, :9].copy()
         x[0, 3] = np.nan
         _, cache = run(x[:, :7], cache=layer.init_cache(1, 16))
         y, _ = run(x[:, 7:], cache=cache, decode=True)
         self.assertTrue(np.isnan(y[0, 0]).all())
-        assert_close(y[:, 1:], layer(x[:, 8:]))
+        assert_close(y[:, 1:], jitted(layer, x[:, 8:]))
 
     def test_sink_logits_are_learnt(self):
         layer = AnchorAttention(4, 32, config=SPARSE, sink_logits=np.zeros(4), rngs=nnx.Rngs(0))
-        slopes = nnx.grad(lambda layer: jnp.square(layer(X)).mean())(layer)
+        slopes = nnx.jit(nnx.grad(lambda layer: jnp.square(layer(X[:, :128])).mean()))(layer)
         self.assertTrue((slopes["sink_logits"][...] < 0).all())  # More of them shrinks the output.
+
+
+class DensityTest(parameterized.TestCase):
+    def layer(self, config=SPARSE):
+        return AnchorAttention(4, 32, num_kv_heads=2, config=config, rngs=nnx.Rngs(0))
+
+    def test_a_prompts_last_block_is_dense_and_the_sown_density_counts_it(self):
+        layer, ends = self.layer(AnchorConfig(theta=0.5, step=1)), np.array([600, 500])
+
+        @jax.jit
+        def run(layer):
+            y, sown = nnx.capture(layer, nnx.Intermediate)(X, prompt_lengths=ends)
+            query, key, value = layer.query(X), layer.key(X), layer.value(X)
+            stripes = select_stripes(query, key, config=layer.config)
+            sparse = anchor_attention(query, key, value, stripes=stripes)
+            dense = jax.nn.dot_product_attention(query, key, value, is_causal=True)
+            return y, sown["density"].get_value(), layer.out(sparse), layer.out(dense), stripes
+
+        y, (density,), sparse, dense, stripes = run(layer)
+        rows = np.arange(520)
+        is_dense = (rows >= ends[:, None] - 128) & (rows < ends[:, None])
+        self.assertGreater(np.abs(sparse - dense)[1, 500:].max(), 0.01)
+        assert_close(y, np.where(is_dense[..., None], dense, sparse))
+
+        kept = np.asarray(stripes.mask()).sum(-1)[..., rows // 128]
+        dropped = (np.maximum(rows // 128 * 128 - 256, 0) - kept) * ~is_dense[:, None]
+        assert_close(density, 1 - dropped.sum(-1) / (520 * 521 / 2))
+
+    def test_dense_attention_sows_ones_for_each_batch_axis(self):
+        captured = jax.jit(lambda layer, x: nnx.capture(layer, nnx.Intermediate)(x)[1])
+        (density,) = captured(self.layer(None), X[None, :, :9])["density"].get_value()
+        np.testing.assert_array_equal(density, np.ones((1, 2, 4), np.float32), strict=True)
+
+    def test_unasked_it_is_not_computed_and_the_module_stays_as_it_was(self):
+        layer = self.layer()
+        structure = jax.tree.structure(layer)
+        with mock.patch.object(Mask, "density", side_effect=AssertionError):
+            jax.eval_shape(lambda x: layer(x, prompt_lengths=[520, 520]), X)
+        self.assertEqual(jax.tree.structure(layer), structure)
 
 
 if __name__ == "__main__":

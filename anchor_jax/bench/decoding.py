@@ -44,7 +44,7 @@ def run(model: Llama, name: str, context: int, repeats: int, torch_python: str |
             keys,
             values,
             jnp.array([before], jnp.int32),
-            switch and long_rope.empty(1, switch),
+            None if switch is None else long_rope.empty(1, switch),
         )
         token = np.zeros(1, np.int32)
         clock = progress.Stopwatch()

@@ -58,6 +58,7 @@ def model(
     embeddings = embeddings.at[:, _ALWAYS].set(1).at[:, _IS_FIRST].set(0)
     made.embed_tokens[...] = embeddings.at[_FIRST_TOKEN, _IS_FIRST].set(1)
     for branch in (attention.out, made.layers.mlp.down_proj):
+        assert isinstance(branch.weight, nnx.Param)
         branch.weight[...] *= (is_free[:, None] / (2 * config.num_hidden_layers)).astype(dtype)
     attention.query.weight[...] *= 3  # Spreads the scores, to tell keys apart.
     return made

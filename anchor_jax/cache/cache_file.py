@@ -11,14 +11,14 @@ from anchor_jax.system import tensors
 _FORMAT, _VERSION = "anchor-jax cache", "2"
 
 
-def write(path: Path, arrays: dict[str, np.ndarray], model: Any) -> None:
+def write(path: Path, arrays: dict[str, np.ndarray], model: object) -> None:
     if path.exists() and not (path.is_file() and path.stat().st_size == 0):
         _opened(path)  # Only a cache may be replaced.
     about = {"format": _FORMAT, "version": _VERSION, "sha256": _digest(arrays)}
     tensors.write(path, arrays, about | _identity(model))
 
 
-def read(path: Path, model: Any) -> dict[str, np.ndarray]:
+def read(path: Path, model: object) -> dict[str, np.ndarray]:
     with _opened(path) as file:
         about = file.metadata()
         if about["version"] == "1":
@@ -71,7 +71,7 @@ def _opened(path: Path) -> Any:
     return file
 
 
-def _identity(model: Any) -> dict[str, str]:
+def _identity(model: object) -> dict[str, str]:
     """A `Llama` has its own. Any other module is known by its arrays and its static values."""
     if hasattr(model, "_identity"):
         return model._identity()

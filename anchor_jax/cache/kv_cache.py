@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,13 @@ from jax.typing import ArrayLike
 
 from anchor_jax.cache import cache_file
 from anchor_jax.core.mask import Mask
+
+
+class History(NamedTuple):
+    """What a LongRoPE model needs to compute its cache again."""
+
+    first_tokens: jax.Array  # int32 [B, switch]
+    is_long: jax.Array  # bool [B]: whether the keys were rotated for a length past the switch.
 
 
 @jax.tree_util.register_dataclass
@@ -31,10 +38,11 @@ class KVCache:
     keys: jax.Array
     values: jax.Array
     lengths: jax.Array
-    _history: Any = None  # What a LongRoPE model needs to compute it again. Arrays of [B, ...].
+    _history: History | None = None
 
     @property
     def capacity(self) -> int:
+        """The most tokens of a sequence that it has room for."""
         return self.keys.shape[2]
 
     def copy(self) -> "KVCache":
@@ -45,11 +53,9 @@ class KVCache:
     def truncate(self, lengths: ArrayLike) -> "KVCache":
         """The first `lengths` tokens, a scalar or [B]. It shares this cache's memory."""
         check_alive(self)
-        wanted: Any = lengths if isinstance(lengths, jax.core.Tracer) else np.asarray(lengths)
-        if not np.issubdtype(wanted.dtype, np.integer) or wanted.shape not in (
-            (),
-            self.lengths.shape,
-        ):
+        wanted = lengths if isinstance(lengths, jax.core.Tracer) else np.asarray(lengths)
+        has_shape = wanted.shape in ((), self.lengths.shape)
+        if not (has_shape and np.issubdtype(wanted.dtype, np.integer)):
             raise ValueError(
                 f"lengths must be an integer, or one for each sequence, got {lengths!r}"
             )
@@ -61,7 +67,7 @@ class KVCache:
                 )
         return dataclasses.replace(self, lengths=jnp.clip(wanted.astype(np.int32), 0, self.lengths))
 
-    def save(self, path: str | os.PathLike[str], model: Any) -> None:
+    def save(self, path: str | os.PathLike[str], model: object) -> None:
         """One safetensors file, which only the `model` that filled this cache can load.
 
         It holds each sequence up to its length, and nothing that `truncate` cut off.
@@ -74,7 +80,7 @@ class KVCache:
 
     @classmethod
     def load(
-        cls, path: str | os.PathLike[str], model: Any, *, capacity: int | None = None
+        cls, path: str | os.PathLike[str], model: object, *, capacity: int | None = None
     ) -> "KVCache":
         """Refuses a file from other weights or other settings.
 
@@ -107,13 +113,17 @@ def arrays_of(cache: KVCache) -> dict[str, np.ndarray]:
         held = np.asarray(getattr(cache, name))[:, :, : is_held.shape[1]]
         arrays[name] = np.where(is_held[..., None, None], held, np.zeros((), held.dtype))
     if cache._history is not None:
-        tokens, arrays["is_long"] = jax.device_get(cache._history)
+        tokens, is_long = jax.device_get(cache._history)
+        arrays["is_long"] = is_long
         arrays["first_tokens"] = tokens * (np.arange(tokens.shape[1]) < lengths[:, None])
     return arrays
 
 
-def from_arrays(arrays: dict[str, np.ndarray], model: Any) -> KVCache:
-    history = (arrays["first_tokens"], arrays["is_long"]) if "is_long" in arrays else None
+def from_arrays(arrays: dict[str, np.ndarray], model: object) -> KVCache:
+    """The inverse of `arrays_of`. A `Llama` places the arrays on its mesh."""
+    history = None
+    if "is_long" in arrays:
+        history = History._make(arrays[name] for name in History._fields)
     cache = KVCache(arrays["keys"], arrays["values"], arrays["lengths"], history)  # type: ignore[arg-type]
     return getattr(model, "_placed", jax.device_put)(cache)
 
@@ -124,13 +134,14 @@ def written(
     mask: Mask,
     key: jax.Array,
     value: jax.Array,
-    axis: Any = None,
+    axis: str | None = None,
 ) -> KVCache:
     """With the real rows of [B, T, K, D] in `layer`. The lengths move on with the last layer.
 
     Along a mesh's `axis`, each device has a share of the cache and takes the rows that fall in it.
     """
-    positions = mask.start[:, None] + jnp.arange(key.shape[1])
+    positions = mask.start[:, None] + jnp.arange(key.shape[1])  # [B, T]
+    # From positions to slots in this device's share. Padding goes past its end, and is dropped.
     slots = positions - (0 if axis is None else jax.lax.axis_index(axis) * cache.capacity)
     slots = jnp.where((positions < mask.stop[:, None]) & (slots >= 0), slots, cache.capacity)
     where = (layer, jnp.arange(len(key))[:, None], slots)

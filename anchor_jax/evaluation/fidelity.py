@@ -14,7 +14,7 @@ from anchor_jax.evaluation.divergence import Divergence
 from anchor_jax.models import Llama
 from anchor_jax.models.calibration import warn_if_longer
 from anchor_jax.models.decoder.forward import forward, logits_of
-from anchor_jax.models.decoder.strategy import sparse
+from anchor_jax.models.decoder.model import has_dense_end
 from anchor_jax.models.runtime import cache as caches
 from anchor_jax.models.runtime.compiling import PrefillJit
 from anchor_jax.system import progress
@@ -46,10 +46,10 @@ def whole_prefill(model: Llama, tokens: jax.Array, limit: jax.Array | None = Non
     """
     config, counts = model.config, jnp.array([len(tokens)])
     cache = caches.empty(config, 1, len(tokens), model.dtype, model.mesh)
-    strategy = None if model.attention is None else sparse(model, counts, limit)
-    hidden, cache, density = forward(model, tokens[None], counts, cache, strategy=strategy)
-    if density is None:
-        density = jnp.ones((config.num_hidden_layers, 1, config.num_attention_heads), jnp.float32)
+    ends = counts if has_dense_end(model.attention) else None
+    hidden, cache, density = forward(
+        model, tokens[None], counts, cache, ends=ends, limit=limit, lookahead=True, densities=True
+    )
     density = of_global_layers(model, density[:, 0])
     return WholePrefill(hidden[0], density, logits_of(model, hidden[0, -1]), cache)
 

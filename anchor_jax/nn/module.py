@@ -1,6 +1,5 @@
 """Self-attention with its projections, its rotation and its cache."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
@@ -13,20 +12,13 @@ from jax.typing import ArrayLike, DTypeLike
 
 from anchor_jax import backends
 from anchor_jax.backends import Implementation
-from anchor_jax.cache import kv_cache as caches
 from anchor_jax.cache.kv_cache import KVCache
-from anchor_jax.core.mask import Mask
-from anchor_jax.core.scoring import Scoring
-from anchor_jax.nn import long_rope, rotary
+from anchor_jax.nn import long_rope, placing, rope, rotary, routes, shares
 from anchor_jax.nn.rope import Rope
 from anchor_jax.op import checks
-from anchor_jax.op.attention import attend, limit_for
-from anchor_jax.op.decoding import attend_to_cache
-from anchor_jax.op.dense import dense_attention
 from anchor_jax.selection.config import AnchorConfig, with_defaults
 
 type _Part = Callable[[jax.Array], jax.Array]
-_MOST_POSITIONS = 2**30
 
 
 class AnchorAttention(nnx.Module):
@@ -39,6 +31,11 @@ class AnchorAttention(nnx.Module):
 
     Its parameters have the names and shapes of `nnx.MultiHeadAttention`'s, so weights trained with
     that module load with `nnx.update`. The arguments that the two share mean the same.
+
+    Under `nnx.capture`, each call sows an `nnx.Intermediate` named "density": float32 [..., N].
+
+        y, sown = nnx.capture(layer, nnx.Intermediate)(x)
+        (density,) = sown["density"].get_value()
 
     Args:
         config: How stripes are selected. None is dense attention.
@@ -85,46 +82,43 @@ class AnchorAttention(nnx.Module):
         if num_kv_heads < 1 or num_heads % num_kv_heads:
             raise ValueError(f"num_kv_heads must divide num_heads={num_heads}, got {num_kv_heads}")
         head_dim = qkv_features // num_heads
-        if rope_theta is not None and (head_dim % 2 or not rope_theta > 0):
-            raise ValueError(
-                "rotary embeddings need a positive rope_theta and an even head size, got "
-                f"rope_theta={rope_theta} and head size {head_dim}"
-            )
-        if rope_scaling is not None and rope_theta is None:
-            raise ValueError("rope_scaling stretches a rotary embedding, so give rope_theta too")
-        if not isinstance(rope_scaling, Mapping | None):
-            raise TypeError(f"rope_scaling must be a dict, as in config.json, got {rope_scaling!r}")
-        if (inner := (rope_scaling or {}).get("rope_theta", rope_theta)) != rope_theta:
-            raise ValueError(f"rope_theta is {rope_theta}, but rope_scaling has its own, {inner}")
+        rope.check_arguments(rope_theta, rope_scaling, head_dim)
         if config is not None:
-            with_defaults(config)
+            with_defaults(config)  # Refuses what is not a config.
         backends.check_name(implementation)
-        self.num_kv_heads, self.head_dim, self.rope_theta = num_kv_heads, head_dim, rope_theta
-        self.config, self.implementation = nnx.static(config), nnx.static(implementation)
-        self._scaling = nnx.static(frozen(rope_scaling))
+
+        # A saved cache knows the module by the names and values of these attributes.
+        self.in_features: int | None = in_features  # None if it was made `from_modules`.
+        self.num_kv_heads = num_kv_heads
+        self.head_dim = head_dim
+        self.config = nnx.static(config)
+        self.implementation = nnx.static(implementation)
+        self.rope_theta = rope_theta
+        self._scaling = nnx.static(rope.frozen(rope_scaling))
         self._rope()  # Refuses bad parameters now.
-        self.in_features: int | None = in_features
+        self.local_window_size = checks.checked_window(local_window_size)
+        self.logits_soft_cap = checks.checked_positive("logits_soft_cap", logits_soft_cap)
         # In a `Llama`, the mesh axis that splits the cache and, unless decoding, the rows.
         self._axis: str | None = None
         # In a `Llama`'s prefill, what attention's operands are rounded to.
         self._product_dtype: DTypeLike | None = None
-        self.local_window_size = checks.checked_window(local_window_size)
-        self.logits_soft_cap = checks.checked_positive("logits_soft_cap", logits_soft_cap)
-        self.sink_logits: Any = nnx.data(None)
-        if sink_logits is not None:
-            self.sink_logits = nnx.Param(
-                checks.checked_per_head("sink_logits", sink_logits, num_heads)
-            )
 
-        types: Any = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
-        linear: Any = functools.partial(
+        self.sink_logits: nnx.Param[jax.Array] | None = nnx.data(None)
+        if sink_logits is not None:
+            logits = checks.checked_per_head("sink_logits", sink_logits, num_heads)
+            self.sink_logits = nnx.Param(logits)
+
+        linear = functools.partial(
             nnx.LinearGeneral,
             precision=precision,
             kernel_init=kernel_init,
             bias_init=bias_init,
             use_bias=use_bias,
-            **types,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            rngs=rngs,
         )
+        # They are `nnx.LinearGeneral`s here, and a user's own modules after `from_modules`.
         self.query: Any = linear(in_features, (num_heads, head_dim))
         self.key: Any = linear(in_features, (num_kv_heads, head_dim))
         self.value: Any = linear(in_features, (num_kv_heads, head_dim))
@@ -135,8 +129,9 @@ class AnchorAttention(nnx.Module):
             kernel_init=out_kernel_init or kernel_init,
             bias_init=out_bias_init or bias_init,
         )
-        self.query_norm: Any = nnx.data(nnx.RMSNorm(head_dim, **types) if qk_norm else None)
-        self.key_norm: Any = nnx.data(nnx.RMSNorm(head_dim, **types) if qk_norm else None)
+        norm = functools.partial(nnx.RMSNorm, dtype=dtype, param_dtype=param_dtype, rngs=rngs)
+        self.query_norm: _Part | None = nnx.data(norm(head_dim) if qk_norm else None)
+        self.key_norm: _Part | None = nnx.data(norm(head_dim) if qk_norm else None)
 
     @classmethod
     def from_modules(
@@ -160,19 +155,36 @@ class AnchorAttention(nnx.Module):
     ) -> "AnchorAttention":
         """Around your own modules, such as quantized or adapted projections.
 
-        `query`, `key` and `value` give, and `out` takes, [..., T, heads * head_dim], as an
-        `nnx.Linear` does. The norms take [..., T, heads, head_dim].
+        The arguments that are not listed are the constructor's.
+
+        Args:
+            query, key, value: Each gives [..., T, heads * head_dim], as an `nnx.Linear` does.
+            out: Takes that shape.
+            query_norm, key_norm: Take and give [..., T, heads, head_dim], before the rotation.
         """
-        settings: Any = {"config": config, "implementation": implementation, "use_bias": False}
-        settings |= {"rope_theta": rope_theta, "rope_scaling": rope_scaling}
-        settings |= {"local_window_size": local_window_size, "logits_soft_cap": logits_soft_cap}
-        sizes = (num_kv_heads, 1, num_kv_heads * head_dim)
-        layer = nnx.eval_shape(lambda: cls(*sizes, **settings, rngs=nnx.Rngs(0)))
+
+        def with_stand_ins() -> "AnchorAttention":
+            return cls(
+                num_heads=num_kv_heads,
+                in_features=1,
+                qkv_features=num_kv_heads * head_dim,
+                config=config,
+                implementation=implementation,
+                rope_theta=rope_theta,
+                rope_scaling=rope_scaling,
+                local_window_size=local_window_size,
+                logits_soft_cap=logits_soft_cap,
+                use_bias=False,
+                rngs=nnx.Rngs(0),
+            )
+
+        layer = nnx.eval_shape(with_stand_ins)  # It checks the settings, and draws no weights.
         layer.in_features = None
         if sink_logits is not None:  # The first call checks their number.
             layer.sink_logits = nnx.Param(jnp.asarray(sink_logits, jnp.float32))
         parts = {"query": query, "key": key, "value": value, "out": out}
-        for name, part in (parts | {"query_norm": query_norm, "key_norm": key_norm}).items():
+        norms = {"query_norm": query_norm, "key_norm": key_norm}
+        for name, part in (parts | norms).items():
             is_function = part is not None and jax.tree_util.all_leaves([part])
             setattr(layer, name, nnx.static(part) if is_function else nnx.data(part))
         return layer
@@ -180,19 +192,17 @@ class AnchorAttention(nnx.Module):
     def init_cache(
         self, batch_size: int, capacity: int, dtype: DTypeLike | None = None, *, layers: int = 1
     ) -> KVCache:
-        """An empty cache, which several like layers may share.
+        """An empty cache, whose keys and values are [layers, batch_size, capacity, K, D].
 
-        `dtype` is that of the keys. By default it is the key projection's, or its parameters'.
+        Args:
+            capacity: The most tokens of a sequence that it will hold.
+            dtype: That of the keys. By default it is the key projection's, or its parameters'.
+            layers: How many like layers share it.
         """
-        params = jax.tree.leaves(
-            nnx.state(self, nnx.All(nnx.Param, nnx.Not(nnx.PathContains("sink_logits"))))
-        )
-        dtype = (
-            dtype or getattr(self.key, "dtype", None) or (params[0].dtype if params else "float32")
-        )
         shape = (layers, batch_size, capacity, self.num_kv_heads, self.head_dim)
         if min(shape) < 1:
             raise ValueError(f"layers, batch_size and capacity must be positive, got {shape[:3]}")
+        dtype = dtype or getattr(self.key, "dtype", None) or self._param_dtype()
         lengths = jnp.zeros(batch_size, jnp.int32)
         return KVCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), lengths)
 
@@ -203,10 +213,11 @@ class AnchorAttention(nnx.Module):
         seq_lengths: ArrayLike | None = None,
         q_offset: ArrayLike | None = None,
         cache: KVCache | None = None,
-        layer: ArrayLike | None = None,
+        layer: jax.Array | int | None = None,
         decode: bool = False,
         segment_ids: ArrayLike | None = None,
         total_lengths: ArrayLike | None = None,
+        prompt_lengths: ArrayLike | None = None,
         head_thetas: ArrayLike | None = None,
         head_budgets: ArrayLike | None = None,
         lookahead: bool | None = None,
@@ -229,96 +240,90 @@ class AnchorAttention(nnx.Module):
             total_lengths: [...], for LongRoPE, whose frequencies follow a sequence's whole length.
                 The default is its length after this call. All calls on a cache must agree on
                 whether it is over the original context. Each segment goes by its own length.
+            prompt_lengths: [...], the position at which each prompt ends, in this call or in a
+                later one. Its last 128 rows keep every key, as in a `Llama`'s prefill.
             head_thetas, head_budgets, lookahead: As in `anchor_attention`.
             attend_with: Replaces the attention itself. It is called as `anchor_attention` is, with
                 the rotated query and key, the value, `q_offset` and `key_value_seq_lengths`; and
                 with `segment_ids`, `lookahead` and the module's settings, if they are not None.
         """
-        width = self.in_features or "features"
-        if (
-            inputs_q.ndim < 2
-            or 0 in inputs_q.shape
-            or width not in ("features", inputs_q.shape[-1])
-        ):
-            raise ValueError(
-                f"inputs_q must be [..., length, {width}], none of them 0, got {inputs_q.shape}"
-            )
-        if decode and (cache is None or attend_with is not None):
-            raise ValueError("decode=True needs a cache, from init_cache, and no attend_with")
-        limits = {"head_thetas": head_thetas, "head_budgets": head_budgets}
-        for name, given in limits.items():
-            if given is not None and (self.config is None or attend_with is not None):
-                raise ValueError(f"{name} selects stripes, so it needs a config and no attend_with")
-        x = inputs_q if inputs_q.ndim == 3 else inputs_q.reshape(-1, *inputs_q.shape[-2:])
-        axis, ways = self._axis, 1 if self._axis is None else jax.lax.axis_size(self._axis)
-        rows_axis, length = (None, x.shape[1]) if decode else (axis, x.shape[1] * ways)
-        rows = jnp.arange(x.shape[1]) + (
-            jax.lax.axis_index(rows_axis) * x.shape[1] if rows_axis else 0
+        self._check_inputs(inputs_q)
+        route = routes.Route(
+            config=self.config,
+            implementation=self.implementation,
+            product_dtype=self._product_dtype,
+            decode=decode,
+            head_thetas=head_thetas,
+            head_budgets=head_budgets,
+            lookahead=lookahead,
+            attend_with=attend_with,
+            wants_density=_is_captured(self) and attend_with is None,
         )
-        counts = _per_sequence("seq_lengths", seq_lengths, length, length, len(x)).clip(0)
-        if cache is not None and q_offset is None:
-            caches.check_alive(cache)
-            start = cache.lengths
-        else:
-            start = _per_sequence("q_offset", q_offset, 0, _MOST_POSITIONS, len(x))
-        is_real = rows[None] < counts[:, None]
+        route.check(has_cache=cache is not None, has_ends=prompt_lengths is not None)
+
+        # Place the rows.
+        rows = placing.checked_rows(
+            inputs_q.shape[:-1],
+            cache,
+            axis=None if decode else self._axis,
+            seq_lengths=seq_lengths,
+            q_offset=q_offset,
+            total_lengths=total_lengths,
+            prompt_lengths=prompt_lengths,
+            segment_ids=segment_ids,
+        )
+        x = inputs_q if inputs_q.ndim == 3 else inputs_q.reshape(-1, *inputs_q.shape[-2:])
         if seq_lengths is not None:
             # cuDNN needs finite padding, and so do the gradients of the projections' weights.
-            x = jnp.where(is_real[..., None], x, 0)
-        totals = start + counts
-        if total_lengths is not None:
-            totals = _per_sequence("total_lengths", total_lengths, 0, _MOST_POSITIONS, len(x))
-        ids_shape = (*inputs_q.shape[:-2], x.shape[1] if cache is None else cache.capacity)
-        segments = checks.checked_segments(segment_ids, ids_shape)
-        positions = start[:, None] + rows[None]
-        origin = start if cache is None else 0 * start
-        firsts, stops = long_rope.extents(segments, positions - origin[:, None], origin, totals)
-        query, key, value = self._project(x, positions, stops - firsts)
-        if rows_axis is not None:
-            key, value = jax.lax.all_gather((key, value), rows_axis, axis=1, tiled=True)
+            x = jnp.where(rows.is_real[..., None], x, 0)
 
-        mask = Mask.causal(counts)
+        # Project and rotate. On a mesh, every device needs all the keys and values.
+        extents = rows.extents()
+        query, key, value = self._project(x)  # [B, T, N, D], and twice [B, T, K, D].
+        query, key = self._rotate(query, key, rows.positions, extents)
+        checks.check_arrays(query, key, value)
+        key = shares.joined(key, rows.axis)
+        value = shares.joined(value, rows.axis)
+
+        # Write to the cache.
+        stored = None
         if cache is not None:
-            layer, fits = _checked_place(cache, layer, key, start, counts, cache.capacity * ways)
-            if total_lengths is None and (rope := self._rope()) and rope.switch is not None:
-                first, stop = firsts[:, 0], stops[:, 0]  # Of the sequence that the rows go on with.
-                fits &= long_rope.on_one_side(start - first, stop - first, rope.switch)
-            mask = Mask(start, start + counts)
-            cache = caches.written(cache, layer, mask, key, value, axis)  # type: ignore[arg-type]
-        mask = Mask(
-            mask.start,
-            mask.stop,
-            segments,
-            checks.checked_window(self.local_window_size),
-            rows_axis,
-        )
-        logits = None if self.sink_logits is None else self.sink_logits[...]
-        scoring = checks.checked_scoring(query, None, self.logits_soft_cap, logits)
-        is_dense = self.config is None and attend_with is None
-        is_in_place = is_dense and axis is None and self._product_dtype is None
-        # Rows of several segments need the op's quarantine, which decoding does without.
-        may_mix = segments is not None and x.shape[1] > 1
-        if decode and cache is not None and not may_mix:
-            out = attend_to_cache(query, cache, layer, mask, scoring, axis, self.implementation)  # type: ignore[arg-type]
-        elif cache is not None and (decode or (is_in_place and not mask.starts_at_zero)):
-            arrays, within = (query, cache.keys, cache.values), _within(mask, cache.capacity)
-            out = dense_attention(*arrays, within, self.implementation, scoring, layer)  # type: ignore[arg-type]
-        else:
-            if cache is not None and not mask.starts_at_zero:
-                key, value = cache.keys[layer], cache.values[layer]
-                if axis is not None:
-                    key, value = jax.lax.all_gather((key, value), axis, axis=1, tiled=True)
-            operands = [y.astype(self._product_dtype or y.dtype) for y in (query, key, value)]
-            out = self._attend(operands, mask, scoring, limits, lookahead, attend_with)
-            out = out.astype(query.dtype)
-        if seq_lengths is not None and (self.config is None or decode):
-            out = jnp.where(is_real[..., None, None], out, 0)
+            stored = placing.store(cache, layer, rows, key, value, self._axis)
+            if total_lengths is None:
+                stored = self._with_rotation_checked(stored, rows, extents)
 
+        # Attend.
+        mask = rows.mask(checks.checked_window(self.local_window_size))
+        sink_logits = None if self.sink_logits is None else self.sink_logits[...]
+        scoring = checks.checked_scoring(query, None, self.logits_soft_cap, sink_logits)
+        call = routes.Call(query, key, value, mask, scoring, rows.ends)
+        out, density = route.attend(call, stored)  # [B, T, N, D]
+        if seq_lengths is not None and (self.config is None or decode):
+            out = jnp.where(rows.is_real[..., None, None], out, 0)  # As the sparse op leaves them.
+        if route.wants_density:
+            if density is None:  # Nothing was dropped.
+                density = jnp.ones((len(out), out.shape[2]), jnp.float32)
+            self.sow(nnx.Intermediate, "density", density.reshape(*inputs_q.shape[:-2], -1))
+
+        # Project back.
         y = self.out(out.reshape(*x.shape[:2], -1) if self.in_features is None else out)
-        if cache is not None:  # A traced call cannot be refused, but must not look right.
-            y = jnp.where(fits[:, None, None], y, jnp.nan)
+        if stored is not None:  # A traced call cannot be refused, but must not look right.
+            y = jnp.where(stored.fits[:, None, None], y, jnp.nan)
         y = y.reshape(*inputs_q.shape[:-1], -1)
-        return y if cache is None else (y, cache)
+        return y if stored is None else (y, stored.cache)
+
+    def _check_inputs(self, inputs_q: jax.Array) -> None:
+        shape = inputs_q.shape
+        if len(shape) < 2 or 0 in shape or self.in_features not in (None, shape[-1]):
+            raise ValueError(
+                f"inputs_q must be [..., length, {self.in_features or 'features'}], "
+                f"none of them 0, got {shape}"
+            )
+
+    def _param_dtype(self) -> DTypeLike:
+        of_projections = nnx.All(nnx.Param, nnx.Not(nnx.PathContains("sink_logits")))
+        params = jax.tree.leaves(nnx.state(self, of_projections))
+        return params[0].dtype if params else jnp.float32
 
     def _rope(self) -> Rope | None:
         if self.rope_theta is None:
@@ -326,9 +331,7 @@ class AnchorAttention(nnx.Module):
         given = dict(self._scaling) | {"rope_theta": float(self.rope_theta)}
         return Rope.from_parameters(given, self.head_dim)
 
-    def _project(
-        self, x: jax.Array, positions: jax.Array, lengths: Any
-    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def _project(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         projected = [linear(x) for linear in (self.query, self.key, self.value)]
         widths = [math.prod(y.shape[2:]) for y in projected]
         if widths[1:] != [self.num_kv_heads * self.head_dim] * 2 or widths[0] % widths[1]:
@@ -339,85 +342,28 @@ class AnchorAttention(nnx.Module):
         query, key, value = (y.reshape(*x.shape[:2], -1, self.head_dim) for y in projected)
         query = query if self.query_norm is None else self.query_norm(query)
         key = key if self.key_norm is None else self.key_norm(key)
-        if rope := self._rope():
-            # Or XLA would compute the sines again for every head.
-            tables = jax.lax.optimization_barrier(rope.tables(positions, lengths))
-            query, key = rotary.rotate(query, *tables), rotary.rotate(key, *tables)
-        checks.check_arrays(query, key, value)
         return query, key, value
 
-    def _attend(
-        self,
-        operands: list[jax.Array],
-        mask: Mask,
-        scoring: Scoring,
-        limits: Mapping[str, ArrayLike | None],
-        lookahead: bool | None,
-        attend_with: Callable[..., jax.Array] | None,
-    ) -> jax.Array:
-        query, key, value = operands
-        mask = _within(mask, key.shape[1])
-        if attend_with is not None:
-            more = {"segment_ids": mask.segments, "local_window_size": mask.sliding_window}
-            more |= {"logits_soft_cap": scoring.cap, "sink_logits": scoring.sink_logits}
-            more |= {"lookahead": lookahead}
-            more = {name: x for name, x in more.items() if x is not None}
-            where = {"q_offset": mask.start, "key_value_seq_lengths": mask.stop}
-            out = attend_with(query, key, value, **where, **more)
-            if out.shape != query.shape:
-                raise ValueError(
-                    f"attend_with must return {query.shape}, as query is, got {out.shape}"
-                )
-            return out
-        if self.config is None:
-            return dense_attention(query, key, value, mask, self.implementation, scoring)
-        config, limit = limit_for(query, self.config, **limits)
-        options: Any = {"implementation": self.implementation, "limit": limit, "scoring": scoring}
-        return attend(query, key, value, mask, config, lookahead=lookahead, **options).out
+    def _rotate(
+        self, query: jax.Array, key: jax.Array, positions: jax.Array, extents: long_rope.Extents
+    ) -> tuple[jax.Array, jax.Array]:
+        if (embedding := self._rope()) is None:
+            return query, key
+        # Without the barrier, XLA would compute the sines again for every head.
+        cos, sin = jax.lax.optimization_barrier(embedding.tables(positions, extents.lengths))
+        return rotary.rotate(query, cos, sin), rotary.rotate(key, cos, sin)
+
+    def _with_rotation_checked(
+        self, stored: placing.Stored, rows: placing.Rows, extents: long_rope.Extents
+    ) -> placing.Stored:
+        """A sequence that passes LongRoPE's switch no longer fits its cached keys."""
+        embedding = self._rope()
+        if embedding is None or embedding.switch is None:
+            return stored
+        holds = long_rope.keeps_rotation(extents, rows.start, embedding.switch)
+        return stored._replace(fits=stored.fits & holds)
 
 
-def frozen(scaling: Mapping[str, Any] | None) -> tuple[tuple[str, Any], ...]:
-    items = sorted(dict(scaling or {}).items())
-    return tuple((name, tuple(x) if isinstance(x, list) else x) for name, x in items)
-
-
-def _within(mask: Mask, keys: int) -> Mask:
-    segments = None if mask.segments is None else mask.segments[:, :keys]
-    start, stop = mask.start.clip(0), mask.stop.clip(0, keys)
-    return dataclasses.replace(mask, start=start, stop=stop, segments=segments)
-
-
-def _per_sequence(name: str, x: Any, default: int, most: int, batch_size: int) -> Any:
-    """Over any number of batch axes."""
-    if x is not None:
-        x = jnp.asarray(x) if (known := checks.known_value(x)) is None else known
-        x = x if name == "q_offset" and x.ndim == 0 else x.ravel()
-    return checks.checked_counts(name, x, default, most, batch_size=batch_size)
-
-
-def _checked_place(
-    cache: KVCache, layer: Any, key: jax.Array, start: Any, counts: Any, room: int
-) -> tuple[Any, jax.Array]:
-    """Raises for what is known to be wrong. Returns the layer, and which sequences fit."""
-    caches.check_alive(cache)
-    wanted = (len(cache.keys), len(key), cache.capacity, *key.shape[2:])
-    if cache.keys.shape != wanted or cache.keys.dtype != key.dtype:
-        raise ValueError(
-            f"cache holds {cache.keys.dtype}{list(cache.keys.shape)}, but these inputs need "
-            f"{key.dtype}{list(wanted)}; use init_cache({len(key)}, capacity, '{key.dtype}')"
-        )
-    if layer is None and len(cache.keys) > 1:
-        raise ValueError(f"this cache has {len(cache.keys)} layers, so say which with layer=")
-    layer = 0 if layer is None else layer
-    if (known := checks.known_value(layer)) is not None and not 0 <= known < len(cache.keys):
-        raise ValueError(f"layer must be from 0 to {len(cache.keys) - 1}, got {layer}")
-    stop, gap = (checks.known_value(x) for x in (start + counts, start - cache.lengths))
-    if stop is not None and stop.max() > room:
-        raise ValueError(f"{stop.max():,} tokens are more than the cache's {room:,}")
-    if gap is not None and gap.max() > 0:
-        raise ValueError(
-            f"q_offset must be at most the cache's lengths, {cache.lengths.tolist()}, "
-            f"got {start.tolist()}: the rows would attend to keys that were never written"
-        )
-    fits = (start >= 0) & (start <= cache.lengths) & (start + counts <= room)
-    return layer, fits & (layer >= 0) & (layer < len(cache.keys))
+def _is_captured(module: nnx.Module) -> bool:
+    """Whether `nnx.capture` is listening. Outside it, `sow` would add to the module's state."""
+    return hasattr(module, "__captures__")

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from anchor_jax.core.mask import Integers
 from anchor_jax.nn import rotary
 
 ORIGINAL = "original_max_position_embeddings"
@@ -98,13 +99,38 @@ class Rope:
         amplitude = given.get("attention_factor", math.sqrt(1 + growth))
         return cls(short, amplitude, 0, long, int(given[ORIGINAL]))
 
-    def tables(self, positions: jax.Array, lengths: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def tables(self, positions: jax.Array, lengths: Integers) -> tuple[jax.Array, jax.Array]:
         """For `positions` [B, T] in sequences whose whole `lengths` are [B, T] or [B, 1]."""
         angles = rotary.angles(positions, np.array(self.radians))
         if self.switch is not None:
             long = rotary.angles(positions, np.array(self.long_radians))
             angles = jnp.where((lengths > self.switch)[..., None], long, angles)
         return jnp.cos(angles) * self.amplitude, jnp.sin(angles) * self.amplitude
+
+
+def check_arguments(
+    theta: float | None, scaling: Mapping[str, object] | None, head_dim: int
+) -> None:
+    """A module's `rope_theta` and `rope_scaling` must agree with each other and with its heads."""
+    if theta is not None and (head_dim % 2 or not theta > 0):
+        raise ValueError(
+            "rotary embeddings need a positive rope_theta and an even head size, got "
+            f"rope_theta={theta} and head size {head_dim}"
+        )
+    if scaling is None:
+        return
+    if theta is None:
+        raise ValueError("rope_scaling stretches a rotary embedding, so give rope_theta too")
+    if not isinstance(scaling, Mapping):
+        raise TypeError(f"rope_scaling must be a dict, as in config.json, got {scaling!r}")
+    if (inner := scaling.get("rope_theta", theta)) != theta:
+        raise ValueError(f"rope_theta is {theta}, but rope_scaling has its own, {inner}")
+
+
+def frozen(scaling: Mapping[str, object] | None) -> tuple[tuple[str, object], ...]:
+    """In a form that can be hashed, as a module's static values must be."""
+    items = sorted(dict(scaling or {}).items())
+    return tuple((name, tuple(x) if isinstance(x, list) else x) for name, x in items)
 
 
 def _yarn_ramp(given: Mapping[str, Any], head_dim: int, base: float, original: int) -> np.ndarray:

@@ -17,7 +17,6 @@ from anchor_jax.core.mask import Mask
 from anchor_jax.core.online_softmax import Softmax, query_scores
 from anchor_jax.core.scoring import Scoring
 from anchor_jax.op import deferred, head_sizes, quarantine, traced_window
-from anchor_jax.op.decoding import finished
 from anchor_jax.op.sparse import attend
 from anchor_jax.pallas_kernels.blocks import BLOCK, pad_to
 from anchor_jax.selection.config import AnchorConfig
@@ -119,6 +118,12 @@ def _few_with_padding(
 def _real_rows(x: jax.Array, mask: Mask) -> jax.Array:
     """[B, T, heads, D], with zeros in the other rows."""
     return jnp.where(mask.is_real(mask.positions(x.shape[1]))[..., None, None], x, 0)
+
+
+def finished(state: Softmax, scoring: Scoring, dtype: DTypeLike) -> jax.Array:
+    """The output. A row that saw no key is zeros."""
+    state = state._replace(total=jnp.where(state.total == 0, 1, state.total))
+    return scoring.with_sink_logits(state.out, state.lse)[0].astype(dtype)
 
 
 def _by_choice(

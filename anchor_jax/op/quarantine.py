@@ -14,6 +14,7 @@ from anchor_jax.op.sharding import whole_along_tokens
 
 
 def cleaned(task: Any) -> Any:
+    """Any task, with zeros for what is not finite in its query, key and value."""
     if task.mask.segments is None:
         return task
     arrays = {name: x for name, x in task._asdict().items() if name in ("query", "key", "value")}
@@ -33,11 +34,13 @@ def contained(task: Backward) -> Backward:
 
 def spoilt(task: Attend, attended: Attended) -> Attended:
     """With NaN in the real rows that hold, or can see, what is not finite."""
-    (query, key, value, mask), (out, lse, kept) = task[:4], attended
+    query, key, value, mask = task[:4]
+    out, lse, kept = attended
     if mask.segments is None:
         return attended
-    positions = mask.positions(query.shape[1])
-    is_finite = whole_along_tokens((jnp.isfinite(key) & jnp.isfinite(value)).all(-1))
+    positions = mask.positions(query.shape[1])  # [B, T]
+    is_finite = whole_along_tokens((jnp.isfinite(key) & jnp.isfinite(value)).all(-1))  # [B, S, K]
+    # The latest key that is not finite, up to each key; and then up to each row's own, [B, T, K].
     latest = lax.cummax(jnp.where(is_finite, -1, jnp.arange(key.shape[1])[None, :, None]), 1)
     latest = jnp.take_along_axis(latest, positions[..., None], 1, mode="clip")
     sees = (latest >= mask.firsts(positions)[..., None])[..., None]

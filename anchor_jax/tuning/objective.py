@@ -13,7 +13,8 @@ from anchor_jax.core.mask import Mask
 from anchor_jax.models import Llama
 from anchor_jax.models.calibration import Setting, config_of
 from anchor_jax.models.decoder.forward import Pass, forward, logits_of
-from anchor_jax.models.decoder.strategy import Strategy, limits_of
+from anchor_jax.models.decoder.model import limits_of
+from anchor_jax.models.decoder.strategy import Strategy
 from anchor_jax.models.weights.checkpoint import Weights
 from anchor_jax.op.attention import select
 from anchor_jax.pallas_kernels.blocks import BLOCK

@@ -7,157 +7,232 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike
 
 from anchor_jax.cache.kv_cache import KVCache
-from anchor_jax.core.mask import Mask
+from anchor_jax.core.mask import Integers
 from anchor_jax.models import parallel
 from anchor_jax.models.calibration import Calibration
 from anchor_jax.models.decoder import layers, long_rope
-from anchor_jax.models.decoder.model import Decoder
+from anchor_jax.models.decoder.layers import Layers, Stream
+from anchor_jax.models.decoder.model import Decoder, has_budgets, limits_of
 from anchor_jax.models.decoder.parts import Linear, project, scaled
-from anchor_jax.models.decoder.strategy import Strategy, sparse
+from anchor_jax.models.decoder.strategy import Attend, Replacement, Strategy
+from anchor_jax.nn import shares
 
 # From position 0; after what the cache holds; or that, densely, for a few rows.
 type Mode = Literal["start", "continue", "decode"]
+
+_WHOLE = jax.P()
 
 
 class Pass(NamedTuple):
     hidden: jax.Array  # [B, T, hidden], before the final norm.
     cache: KVCache | None
-    records: Any  # The strategy's, stacked over the layers.
+    # What the layers reported, stacked: their densities [L, B, N], a strategy's records, or None.
+    records: Any
+
+
+class _Batch(NamedTuple):
+    """`forward`'s arguments of these names. On a mesh, every device has them whole."""
+
+    tokens: jax.Array
+    counts: jax.Array
+    totals: jax.Array | None
+    ends: jax.Array | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Options:
+    """`forward`'s arguments that are known when tracing."""
+
+    mode: Mode
+    lookahead: bool
+    densities: bool
+    recompute: bool
+    last_only: bool
 
 
 def forward(
     model: Decoder,
-    tokens: jax.Array,
-    counts: jax.Array,
+    tokens: Integers,
+    counts: Integers,
     cache: KVCache | None = None,
     *,
     mode: Mode = "start",
+    totals: Integers | None = None,
+    ends: Integers | None = None,
+    limit: ArrayLike | None = None,
+    lookahead: bool = False,
+    densities: bool = False,
     strategy: Strategy | None = None,
     recompute: bool = False,
-    totals: jax.Array | None = None,
     last_only: bool = False,
-    lookahead: bool = False,
 ) -> Pass:
     """Runs the first `counts` [B] of `tokens` [B, T], and puts them in `cache` if there is one.
 
-    With `recompute`, a gradient keeps only each layer's input. `totals` [B] is how long the
-    sequences will be, if later passes go on with them. With `last_only`, the hidden states are
-    [B, hidden], of each sequence's last token. `lookahead` is for the model's own attention, and
-    not for a `strategy`.
+    Args:
+        totals: [B], for LongRoPE: how long the sequences will be, if later passes go on with them.
+        ends: [B], where the prompts end, in this pass or a later one. Their last block is dense.
+        limit: A scalar or [L, N], in place of the model's theta or budgets. It may be traced.
+        lookahead: As in `anchor_attention`.
+        densities: Records each head's density.
+        strategy: Replaces the model's own attention, which the four arguments above are for.
+        recompute: A gradient keeps only each layer's input.
+        last_only: The hidden states are [B, hidden], of each sequence's last token.
     """
-    if strategy is None and isinstance(model.attention, Calibration) and mode != "decode":
-        strategy = sparse(model, lookahead=lookahead)
-    axis = parallel.axis_of(model.mesh)
-    cache_specs = None if cache is None else parallel.cache_specs(model.mesh)
-    by_head: Any = jax.P(None, None, axis)
-    whole: Any = jax.P()
-    model_specs = jax.tree.map(
-        lambda x: x.specs() if isinstance(x, Linear) else whole,
-        model,
-        is_leaf=lambda x: isinstance(x, Linear),
+    # What each layer is given, [L, B or 1, N, ...]: a strategy's own, or the heads' limits.
+    per_layer: object = None
+    attend = None
+    if strategy is not None:
+        attend = _as_pytree(strategy.attend)
+        per_layer = strategy.per_layer
+    elif mode != "decode" and _has_limits_by_head(model, limit):
+        per_layer = limits_of(model, limit)
+
+    options = _Options(
+        mode=mode,
+        lookahead=lookahead,
+        densities=densities,
+        recompute=recompute,
+        last_only=last_only,
     )
-    attend, per_layer, takes_shares = strategy or (None, None, False)
-    per_layer = parallel.split(per_layer, model.mesh, by_head)
-    return parallel.on_shards(
-        functools.partial(
-            _on_one_device,
-            mode=mode,
-            recompute=recompute,
-            last_only=last_only,
-            takes_shares=takes_shares,
-            lookahead=lookahead,
-        ),
+    by_head = jax.P(None, None, parallel.axis_of(model.mesh))
+    cache_specs = None if cache is None else parallel.cache_specs(model.mesh)
+    run = parallel.on_shards(
+        functools.partial(_on_one_device, options),
         model.mesh,
-        (model_specs, whole, whole, whole, cache_specs, whole, by_head),
-        Pass(whole, cache_specs, whole if jax.process_count() > 1 else by_head),
-    )(model, tokens, counts, totals, cache, attend and _as_pytree(attend), per_layer)
-
-
-def _as_pytree(function: Any) -> Any:
-    is_one = isinstance(function, jax.tree_util.Partial)
-    return function if is_one else jax.tree_util.Partial(function)
+        in_specs=(_specs_of(model), _WHOLE, cache_specs, _WHOLE, by_head),
+        out_specs=Pass._make((_WHOLE, cache_specs, by_head if _is_one_host() else _WHOLE)),
+    )
+    batch = _Batch._make((tokens, counts, totals, ends))
+    return run(model, batch, cache, attend, parallel.split(per_layer, model.mesh, by_head))
 
 
 def logits_of(model: Decoder, hidden: jax.Array) -> jax.Array:
-    """float32 [..., vocab], from a pass's hidden states."""
+    """float32 [..., V], from a pass's hidden states."""
     head = model.embed_tokens if model.lm_head is None else model.lm_head
     logits = project(model.norm(hidden), head[...].astype(hidden.dtype), jnp.float32)
     return scaled(logits, 1 / (model.config.logits_scaling or 1))
 
 
 def _on_one_device(
+    options: _Options,
     model: Decoder,
-    tokens: jax.Array,
-    counts: jax.Array,
-    totals: jax.Array | None,
+    batch: _Batch,
     cache: KVCache | None,
-    attend: Any,
-    per_layer: Any,
-    *,
-    mode: Mode,
-    recompute: bool,
-    last_only: bool,
-    takes_shares: bool,
-    lookahead: bool,
+    attend: Attend | None,
+    per_layer: object,
 ) -> Pass:
-    config, length = model.config, tokens.shape[1]
-    axis = None if mode == "decode" else parallel.sequence_axis(model.mesh)
+    """On a mesh, the model, the cache and `per_layer` are this device's pieces."""
+    axis = _rows_axis(model, options.mode)
+    x = _embed(model, batch, axis)  # [B, T, hidden]; on a mesh, this device's share of the rows.
 
-    def one_layer(carry: tuple[jax.Array, Any], scanned: Any) -> tuple[Any, Any]:
-        (x, cache), (number, layer, given), records = carry, scanned, []
-        if model._is_rounding:
-            layer = layer.multiplying_in(jnp.bfloat16)
-
-        def recorded(
-            *arrays: jax.Array,
-            q_offset: Any,
-            key_value_seq_lengths: Any,
-            local_window_size: Any = None,
-        ) -> Any:
-            mask = Mask(q_offset, key_value_seq_lengths, None, local_window_size)
-            if axis is None or takes_shares:
-                out, record = attend(*arrays, dataclasses.replace(mask, axis=axis), given)
-            else:
-                keys = (x[:, :length] if mode == "start" else x for x in arrays[1:])
-                out, record = attend(
-                    parallel.all_shares(arrays[0], axis, length), *keys, mask, given
-                )
-                out = parallel.own_share(out, axis)
-            records.append(record)
-            return out
-
-        x, cache = layer(
-            x,
-            cache=cache,
-            layer=number,
-            seq_lengths=counts,
-            q_offset=0 if mode == "start" else None,
-            total_lengths=totals,
-            decode=mode == "decode",
-            lookahead=None if attend else lookahead,
-            attend_with=attend and recorded,
-        )
-        return (x, cache), records[0] if records else None
-
-    # An id outside the vocabulary, which a traced call cannot refuse, becomes NaN.
-    is_real = jnp.arange(length) < counts[:, None]
-    x = model.embed_tokens[...].at[parallel.own_share(jnp.where(is_real, tokens, 0), axis)]
-    x = x.get(mode="fill", wrap_negative_indices=False)
-    if config.family.scales_embeddings:
-        x *= jnp.asarray(math.sqrt(config.hidden_size), x.dtype)
-    x = scaled(x, config.embedding_multiplier or 1)
-    if cache is not None and config.rope.switch is not None:
-        start = 0 * counts if mode == "start" else cache.lengths
-        totals = start + counts if totals is None else totals
-        cache, is_valid = long_rope.noted(cache, config.rope.switch, tokens, start, counts, totals)
+    switch = model.config.rope.switch
+    if cache is not None and switch is not None:
+        start = 0 * batch.counts if options.mode == "start" else cache.lengths
+        totals = start + batch.counts if batch.totals is None else batch.totals
+        batch = batch._replace(totals=totals)
+        cache, is_valid = long_rope.noted(cache, switch, batch.tokens, start, batch.counts, totals)
         x = jnp.where(is_valid[:, None, None], x, jnp.nan)
-    # The whole cache is carried, not scanned over, so that XLA updates it in place.
-    body = jax.checkpoint(one_layer) if recompute else one_layer
-    (x, cache), records = layers.scan(config, model.layers, body, (x, cache), per_layer)
-    if jax.process_count() > 1 and (heads := parallel.axis_of(model.mesh)):
-        records = jax.lax.all_gather(records, heads, axis=2, tiled=True)  # For every host to read.
-    if last_only:
-        return Pass(parallel.rows_of(x, counts[:, None] - 1, axis)[:, 0], cache, records)
-    return Pass(parallel.all_shares(x, axis, length), cache, records)
+
+    body: layers.Body = functools.partial(_one_layer, options, model, batch, attend)
+    if options.recompute:
+        body = jax.checkpoint(body)
+    (x, cache), records = layers.scan(model.config, model.layers, body, Stream(x, cache), per_layer)
+
+    heads_axis = parallel.axis_of(model.mesh)
+    if heads_axis is not None and not _is_one_host():  # For every host to read.
+        records = jax.lax.all_gather(records, heads_axis, axis=2, tiled=True)
+    if options.last_only:
+        last_rows = batch.counts[:, None] - 1  # [B, 1]
+        return Pass(shares.take(x, last_rows, axis)[:, 0], cache, records)
+    return Pass(shares.joined(x, axis, batch.tokens.shape[1]), cache, records)
+
+
+def _embed(model: Decoder, batch: _Batch, axis: str | None) -> jax.Array:
+    is_real = jnp.arange(batch.tokens.shape[1]) < batch.counts[:, None]
+    tokens = shares.own(jnp.where(is_real, batch.tokens, 0), axis)
+    # An id outside the vocabulary, which a traced call cannot refuse, becomes NaN.
+    x = model.embed_tokens[...].at[tokens].get(mode="fill", wrap_negative_indices=False)
+    if model.config.family.scales_embeddings:
+        x *= jnp.asarray(math.sqrt(model.config.hidden_size), x.dtype)
+    return scaled(x, model.config.embedding_multiplier or 1)
+
+
+def _one_layer(
+    options: _Options,
+    model: Decoder,
+    batch: _Batch,
+    attend: Attend | None,
+    stream: Stream,
+    scanned: layers.Scanned,
+) -> tuple[Stream, object]:
+    """The stream after a layer, and what that layer reports."""
+    number, layer, given = scanned
+    if model._is_rounding:
+        layer = layer.multiplying_in(jnp.bfloat16)
+    run = functools.partial(
+        layer,
+        stream,
+        number,
+        seq_lengths=batch.counts,
+        q_offset=0 if options.mode == "start" else None,
+        total_lengths=batch.totals,
+        decode=options.mode == "decode",
+    )
+
+    if attend is not None:
+        axis = _rows_axis(model, options.mode)
+        replacement = Replacement(attend, given, layer.self_attn, axis, batch.tokens.shape[1])
+        return _with_sown("record", layer, functools.partial(run, attend_with=replacement))
+
+    limits = None if given is None else given[0]  # [N]
+    are_budgets = has_budgets(model.attention)
+    run = functools.partial(
+        run,
+        head_budgets=limits if are_budgets else None,
+        head_thetas=None if are_budgets else limits,
+        prompt_lengths=batch.ends,
+        lookahead=options.lookahead,
+    )
+    return _with_sown("density", layer, run) if options.densities else (run(), None)
+
+
+def _with_sown(name: str, layer: Layers, run: functools.partial[Stream]) -> tuple[Stream, object]:
+    """Runs the layer, and takes what its attention sowed."""
+    captured = nnx.capture(lambda _: run(), nnx.Intermediate)
+    stream, sown = captured(layer.self_attn)
+    (value,) = nnx.to_pure_dict(sown)[name]  # One for each call.
+    return stream, value
+
+
+def _has_limits_by_head(model: Decoder, limit: ArrayLike | None) -> bool:
+    """Otherwise the module's config says all."""
+    if model.attention is None:
+        return False
+    return limit is not None or isinstance(model.attention, Calibration)
+
+
+def _rows_axis(model: Decoder, mode: Mode) -> str | None:
+    """In decoding, every device has all the rows."""
+    return None if mode == "decode" else parallel.sequence_axis(model.mesh)
+
+
+def _specs_of(model: Decoder) -> Decoder:
+    """With a `PartitionSpec` in place of each array. Only the projections are split."""
+    return jax.tree.map(
+        lambda part: part.specs() if isinstance(part, Linear) else _WHOLE,
+        model,
+        is_leaf=lambda part: isinstance(part, Linear),
+    )
+
+
+def _as_pytree(attend: Attend) -> Attend:
+    """So that it can be an argument of `shard_map`, with any arrays that it holds."""
+    return attend if isinstance(attend, jax.tree_util.Partial) else jax.tree_util.Partial(attend)
+
+
+def _is_one_host() -> bool:
+    return jax.process_count() == 1

@@ -1,8 +1,9 @@
 """The decoder's layers, with their weights stacked, and the loop over them."""
 
+import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,13 +29,19 @@ from anchor_jax.models.decoder.parts import (
 )
 from anchor_jax.models.families.family import LayerSpec
 from anchor_jax.models.weights.checkpoint import Weights
-from anchor_jax.nn import AnchorAttention
-from anchor_jax.nn.module import frozen
+from anchor_jax.nn import AnchorAttention, rope
 from anchor_jax.selection.config import AnchorConfig
 
 
+class Stream(NamedTuple):
+    """What goes from one layer to the next."""
+
+    x: jax.Array  # [B, T, hidden]
+    cache: KVCache | None  # Of all the layers. It is carried whole, so XLA updates it in place.
+
+
 class Layers(nnx.Module):
-    """Every decoder layer. `scan` slices it into callable ones."""
+    """Every decoder layer: each weight is [L, ...]. `scan` slices it into callable ones."""
 
     def __init__(
         self,
@@ -44,24 +51,28 @@ class Layers(nnx.Module):
         implementation: Implementation,
         mesh: Mesh | None,
     ) -> None:
-        table, axis, spec = config.weights, parallel.axis_of(mesh), config.layer
+        spec = config.layer
+        heads_axis = parallel.axis_of(mesh)
 
         def linear(name: str) -> Linear:
-            return Linear(weights, name, table[f"{name}.weight"], axis)
+            return Linear(weights, name, config.weights[f"{name}.weight"], heads_axis)
 
         def head_norm(name: str, gain: float = 1.0) -> RMSNorm | Gain | None:
             if spec.qk_norm_spans_heads:
-                return NormOverHeads(weights, name, config, axis)
+                return NormOverHeads(weights, name, config, heads_axis)
             if spec.qk_norm:
                 return RMSNorm(weights, name, config, gain)
             return None if gain == 1 else Gain(gain)
 
-        self.norms = nnx.static(spec.norms)
-        self.branch_gain = spec.branch_gain
+        self.norms = nnx.static(spec.norms)  # Their names, by their places in the layer.
         for name in filter(None, spec.norms):
             setattr(self, name, RMSNorm(weights, name, config))
+        self.branch_gain = spec.branch_gain
         self.self_attn = AnchorAttention.from_modules(
-            *map(linear, ("q_proj", "k_proj", "v_proj", "o_proj")),
+            query=linear("q_proj"),  # [L, N * D, hidden]
+            key=linear("k_proj"),  # [L, K * D, hidden]
+            value=linear("v_proj"),  # [L, K * D, hidden]
+            out=linear("o_proj"),  # [L, hidden, N * D]
             num_kv_heads=config.num_key_value_heads // parallel.ways(mesh),  # On each device.
             head_dim=config.head_dim,
             query_norm=head_norm("q_norm", spec.query_gain),
@@ -72,96 +83,126 @@ class Layers(nnx.Module):
             rope_scaling=config.rope_scaling,
         )
         self.self_attn._axis = parallel.sequence_axis(mesh)
-        self.mlp: Any = (Experts if spec.has_experts else MLP)(linear, config)
+        self.mlp = Experts(linear, config) if spec.has_experts else MLP(linear, config)
+
+    def __call__(self, stream: Stream, number: jax.Array, **keywords: Any) -> Stream:
+        """The layer of that `number`, once it is sliced. The keywords are `AnchorAttention`'s."""
+        x, cache = stream
+
+        branch = self._normed(self.norms.before_attention, x)
+        if cache is None:
+            branch = self.self_attn(branch, **keywords)
+        else:
+            branch, cache = self.self_attn(branch, cache=cache, layer=number, **keywords)
+        x += scaled(self._normed(self.norms.after_attention, branch), self.branch_gain)
+
+        add_mlp = functools.partial(self._add_mlp, number)
+        if isinstance(self.mlp, Experts):
+            x = add_mlp(x)
+        elif self.mlp.up_proj.has_small_terms:
+            x = by_rows(add_mlp, x)
+        else:
+            x = by_rows_on_cpu(add_mlp, x)
+        return Stream(x, cache)
 
     def multiplying_in(self, dtype: DTypeLike) -> "Layers":
         """One layer, whose attention and plain matrices round their operands to `dtype`."""
-
-        def rounded(part: Any) -> Any:
-            return part.multiplying_in(dtype) if isinstance(part, Linear) else part
-
-        def is_whole(part: Any) -> bool:
-            return isinstance(part, Linear | Experts)
-
-        layer = jax.tree.map(rounded, self, is_leaf=is_whole)
+        layer = jax.tree.map(
+            lambda part: part.multiplying_in(dtype) if isinstance(part, Linear) else part,
+            self,
+            is_leaf=lambda part: isinstance(part, Linear | Experts),
+        )
         layer.self_attn._product_dtype = jnp.dtype(dtype)
         return layer
 
-    def __call__(
-        self, x: jax.Array, *, cache: KVCache | None = None, **where: Any
-    ) -> tuple[jax.Array, KVCache | None]:
-        """One layer. The keywords are `AnchorAttention`'s."""
+    def _add_mlp(self, number: jax.Array, x: jax.Array) -> jax.Array:
+        branch = self._normed(self.norms.before_mlp, x)
+        branch = self.mlp(branch, number) if isinstance(self.mlp, Experts) else self.mlp(branch)
+        return x + scaled(self._normed(self.norms.after_mlp, branch), self.branch_gain)
 
-        def normed(name: str | None, x: jax.Array) -> jax.Array:
-            return x if name is None else getattr(self, name)(x)
-
-        def mlp(x: jax.Array, *layer: Any) -> jax.Array:
-            branch = self.mlp(normed(self.norms.before_mlp, x), *layer)
-            return x + scaled(normed(self.norms.after_mlp, branch), self.branch_gain)
-
-        attended = self.self_attn(normed(self.norms.before_attention, x), cache=cache, **where)
-        attended, cache = (attended, None) if cache is None else attended
-        x += scaled(normed(self.norms.after_attention, attended), self.branch_gain)
-        if isinstance(self.mlp, Experts):
-            return mlp(x, where["layer"]), cache
-        return (by_rows if self.mlp.up_proj.has_small_terms else by_rows_on_cpu)(mlp, x), cache
+    def _normed(self, name: str | None, x: jax.Array) -> jax.Array:
+        return x if name is None else getattr(self, name)(x)
 
 
-type Body = Callable[[Any, tuple[jax.Array, Layers, Any]], tuple[Any, Any]]
+class Scanned(NamedTuple):
+    """One layer's part of what `scan` runs over."""
+
+    number: jax.Array
+    layer: Layers
+    given: Any  # Its slice of `per_layer`.
 
 
-def scan(config: LlamaConfig, layers: Layers, body: Body, carry: Any, per_layer: Any) -> Any:
-    """`lax.scan` of `body(carry, (number, layer, its slice of per_layer))` over all the layers.
+# It returns the stream after one layer, and any tree of arrays as that layer's records.
+type Body = Callable[[Stream, Scanned], tuple[Stream, object]]
 
-    Layers of several kinds are scanned by their pattern, so each kind compiles once or twice.
+
+def scan(
+    config: LlamaConfig, layers: Layers, body: Body, stream: Stream, per_layer: object
+) -> tuple[Stream, object]:
+    """`lax.scan` of `body` over all the layers. The records are stacked, as [L, ...].
+
+    Layers of several kinds are scanned by their pattern, so each kind compiles once or twice. For
+    Gemma's five sliding layers and a global one, an outer scan takes six layers at a time.
     """
-    specs, numbers = config.layers, jnp.arange(config.num_hidden_layers)
+    specs = config.layers
+    numbers = jnp.arange(config.num_hidden_layers)
     if len(set(specs)) == 1 and not config.layer.has_experts:
-        return lax.scan(body, carry, (numbers, _of_kind(layers, config, specs[0]), per_layer))
+        alike = _of_kind(layers, config, specs[0])
+        return lax.scan(body, stream, Scanned(numbers, alike, per_layer))
 
-    def over(kinds: tuple[LayerSpec, ...], carry: Any, numbers: jax.Array) -> Any:
-        found: list[Any] = []
+    def one_layer(kind: Layers, stream: Stream, number: jax.Array) -> tuple[Stream, object]:
+        return body(stream, Scanned(number, _sliced(kind, number), _sliced(per_layer, number)))
+
+    def by_runs(
+        pattern: tuple[LayerSpec, ...], stream: Stream, numbers: jax.Array
+    ) -> tuple[Stream, object]:
+        """One scan for each run of like layers in `pattern`."""
+        by_run = []
         first = 0
-        for spec, run in itertools.groupby(kinds):
-            kind, count = _of_kind(layers, config, spec), len(list(run))
+        for spec, run in itertools.groupby(pattern):
+            stop = first + len(list(run))
+            of_kind = functools.partial(one_layer, _of_kind(layers, config, spec))
+            stream, records = lax.scan(of_kind, stream, numbers[first:stop])
+            by_run.append(records)
+            first = stop
+        return stream, _joined(by_run)
 
-            def one(carry: Any, number: jax.Array, kind: Layers = kind) -> Any:
-                return body(carry, (number, _sliced(kind, number), _sliced(per_layer, number)))
+    period = _period(specs)
+    whole = len(specs) // period * period  # The layers in whole repeats of the pattern.
+    repeats = numbers[:whole].reshape(-1, period)
+    stream, records = lax.scan(functools.partial(by_runs, specs[:period]), stream, repeats)
+    records = jax.tree.map(lambda x: lax.collapse(x, 0, 2), records)  # From [repeats, period, ...].
+    if whole == len(specs):
+        return stream, records
+    stream, last_records = by_runs(specs[whole:], stream, numbers[whole:])
+    return stream, _joined([records, last_records])
 
-            carry, records = lax.scan(one, carry, numbers[first : first + count])
-            found, first = [*found, records], first + count
-        return carry, _joined(found)
 
-    period = next(n for n in range(1, len(specs) + 1) if specs[n:] == specs[: len(specs) - n])
-    whole = len(specs) // period * period
-    rounds = numbers[:whole].reshape(-1, period)
-    carry, records = lax.scan(lambda *x: over(specs[:period], *x), carry, rounds)
-    found = [jax.tree.map(lambda x: lax.collapse(x, 0, 2), records)]
-    if whole < len(specs):
-        carry, records = over(specs[whole:], carry, numbers[whole:])
-        found.append(records)
-    return carry, _joined(found)
+def _period(specs: tuple[LayerSpec, ...]) -> int:
+    """After how many layers the kinds repeat."""
+    return next(n for n in range(1, len(specs) + 1) if specs[n:] == specs[: len(specs) - n])
 
 
 def _of_kind(layers: Layers, config: LlamaConfig, spec: LayerSpec) -> Layers:
+    """With the sliding window and the rotation of one kind of layer."""
     layers = jax.tree.map(lambda x: x, layers)  # New modules, which this trace may change.
     module = layers.self_attn
     if spec.sliding_window is not None:
         module.local_window_size = int(spec.sliding_window) - 1
     if spec.rope != "usual":
         module.rope_theta = config.rope_local_base_freq if spec.rope == "local" else None
-        module._scaling = nnx.static(frozen(None))
+        module._scaling = nnx.static(rope.frozen(None))
     return layers
 
 
-def _sliced(tree: Any, number: jax.Array) -> Any:
+def _sliced[Tree](tree: Tree, number: jax.Array) -> Tree:
     """Experts stay whole: a slice would copy all of a layer's, and a token needs a few."""
 
-    def is_whole(x: Any) -> bool:
-        return isinstance(x, Experts)
+    def is_whole(part: object) -> bool:
+        return isinstance(part, Experts)
 
     return jax.tree.map(lambda x: x if is_whole(x) else x[number], tree, is_leaf=is_whole)
 
 
-def _joined(parts: list[Any]) -> Any:
-    return jax.tree.map(lambda *x: jnp.concatenate(x), *parts)
+def _joined(records: list[object]) -> object:
+    return jax.tree.map(lambda *x: jnp.concatenate(x), *records)

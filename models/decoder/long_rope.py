@@ -5,43 +5,54 @@ which side it was computed for, and a prefill that ends on the other side runs t
 """
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from anchor_jax.cache.kv_cache import KVCache
-
-type History = tuple[Any, Any]  # The tokens, int32 [B, switch], and the side, bool [B].
+from anchor_jax.cache.kv_cache import History, KVCache
 
 
 def empty(batch_size: int, switch: int) -> History:
-    return jnp.zeros((batch_size, switch), jnp.int32), jnp.zeros(batch_size, bool)
+    return History(jnp.zeros((batch_size, switch), jnp.int32), jnp.zeros(batch_size, bool))
 
 
 def noted(
-    cache: KVCache, switch: int, tokens: jax.Array, start: Any, counts: Any, totals: Any
+    cache: KVCache,
+    switch: int,
+    tokens: jax.Array,
+    start: jax.Array,
+    counts: jax.Array,
+    totals: jax.Array,
 ) -> tuple[KVCache, jax.Array]:
-    """The cache with a pass's tokens, and which sequences' keys still hold."""
-    (earlier, was_long), is_long = _history(cache), totals > switch
-    at = (jnp.arange(len(tokens))[:, None], start[:, None] + jnp.arange(tokens.shape[1]))
+    """The cache with a pass's tokens in its history, and which sequences' keys still hold [B]."""
+    first_tokens, was_long = _history(cache)
+    is_long = totals > switch
     is_valid = (start == 0) | (counts == 0) | (is_long == was_long)
-    new = earlier.at[at].set(tokens, mode="drop"), jnp.where(counts > 0, is_long, was_long)
-    return dataclasses.replace(cache, _history=new), is_valid
+
+    sequences = jnp.arange(len(tokens))[:, None]
+    positions = start[:, None] + jnp.arange(tokens.shape[1])  # [B, T]
+    history = History(
+        first_tokens.at[sequences, positions].set(tokens, mode="drop"),
+        jnp.where(counts > 0, is_long, was_long),
+    )
+    return dataclasses.replace(cache, _history=history), is_valid
 
 
 def restarted(
     cache: KVCache, switch: int, ids: np.ndarray, counts: np.ndarray
 ) -> tuple[KVCache, np.ndarray, np.ndarray]:
     """Moves the tokens of stale sequences out of the cache, and in front of `ids`."""
-    before, (tokens, was_long) = jax.device_get((cache.lengths, _history(cache)))
-    again = np.where((counts > 0) & ((before + counts > switch) != was_long), before, 0)
+    before, history = jax.device_get((cache.lengths, _history(cache)))
+    is_stale = (counts > 0) & ((before + counts > switch) != history.is_long)
+    again = np.where(is_stale, before, 0)  # [B], how many tokens are run again.
     if not again.any():
         return cache, ids, counts
+
     longer = np.zeros((len(ids), (again + counts).max()), np.int32)
-    for row, earlier, new, first, count in zip(longer, tokens, ids, again, counts, strict=True):
-        row[: first + count] = [*earlier[:first], *new[:count]]
+    for sequence, (old, new) in enumerate(zip(again, counts, strict=True)):
+        longer[sequence, :old] = history.first_tokens[sequence, :old]
+        longer[sequence, old : old + new] = ids[sequence, :new]
     return cache.truncate(before - again), longer, (again + counts).astype(np.int32)
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
+from jax.typing import ArrayLike
 
 from anchor_jax import backends
 from anchor_jax.backends import Implementation
@@ -19,7 +20,7 @@ from anchor_jax.models.decoder.layers import Layers
 from anchor_jax.models.decoder.parts import RMSNorm
 from anchor_jax.models.weights.checkpoint import Weights
 from anchor_jax.models.weights.quantized import Quantized
-from anchor_jax.selection.config import AnchorConfig
+from anchor_jax.selection.config import AnchorConfig, limit_of, with_defaults
 
 
 class Decoder(nnx.Module):
@@ -81,6 +82,7 @@ class Decoder(nnx.Module):
 
     @property
     def attention(self) -> Setting | None:
+        """How a prefill selects stripes: a config, a `Calibration`, or None. It may be set."""
         return self._calibration or self.layers.self_attn.config
 
     @attention.setter
@@ -89,6 +91,7 @@ class Decoder(nnx.Module):
 
     @property
     def implementation(self) -> Implementation:
+        """The backend, as in `anchor_attention`. It may be set."""
         return self.layers.self_attn.implementation
 
     @implementation.setter
@@ -101,7 +104,8 @@ class Decoder(nnx.Module):
         config = None if setting is None else config_of(setting)
         self.layers = copy.copy(self.layers)  # Another model may share them.
         self.layers.self_attn = module = copy.copy(self.layers.self_attn)
-        module.config, module.implementation = nnx.static(config), nnx.static(implementation)
+        module.config = nnx.static(config)
+        module.implementation = nnx.static(implementation)
 
     def with_attention(self, attention: Setting | None) -> Self:
         """The same weights, not copied, under another setting. None is dense attention."""
@@ -109,6 +113,26 @@ class Decoder(nnx.Module):
         other = jax.tree.map(lambda x: x, self, is_leaf=lambda x: isinstance(x, nnx.Variable))
         other.attention = attention
         return other
+
+
+def has_budgets(setting: Setting | None) -> bool:
+    """Whether its limits are budgets, and not thetas."""
+    return setting is not None and with_defaults(config_of(setting)).budget is not None
+
+
+def has_dense_end(setting: Setting | None) -> bool:
+    """Whether a prompt's last 128 rows, which matter most, keep every key."""
+    return has_budgets(setting)
+
+
+def limits_of(model: Decoder, limit: ArrayLike | None = None) -> jax.Array:
+    """[L, 1, N]: the model's theta or budgets; or `limit`, a scalar or [L, N]."""
+    if limit is None:
+        setting = model.attention
+        assert setting is not None
+        limit = np.array(setting.budgets) if isinstance(setting, Calibration) else limit_of(setting)
+    shape = (model.config.num_hidden_layers, model.config.num_attention_heads)
+    return jnp.full(shape, limit, jnp.float32)[:, None]
 
 
 def check_attention(

@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,19 +17,20 @@ from anchor_jax.models.weights import quantized
 from anchor_jax.models.weights.checkpoint import Weights
 from anchor_jax.models.weights.quantized import Quantized
 
-_ROWS, _ROWS_ON_CPU = 4096, 1024
+_ROWS = 4096
+_ROWS_ON_CPU = 1024
 
 type OfRows = Callable[[jax.Array], jax.Array]
-type Product = Callable[[jax.Array, jax.Array, Any], jax.Array]  # Like `project`.
+type Product = Callable[[jax.Array, jax.Array, DTypeLike], jax.Array]  # Like `project`.
 
 
-def project(x: jax.Array, weight: jax.Array, dtype: Any = None) -> jax.Array:
+def project(x: jax.Array, weight: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
     return jnp.einsum(
         "...i,oi->...o", x, weight, precision=precision_for(x.dtype), preferred_element_type=dtype
     )
 
 
-def project_in_place(x: jax.Array, weight: jax.Array, dtype: Any = None) -> jax.Array:
+def project_in_place(x: jax.Array, weight: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
     """`project` for one row, as a sum. XLA fuses a gather of `weight` into that, not into a dot."""
     products = x[..., None, :].astype(jnp.float32) * weight.astype(jnp.float32)
     return products.sum(-1).astype(dtype or x.dtype)
@@ -62,16 +62,20 @@ class Linear(nnx.Module):
     """Its weight is an array or `Quantized`, and may have a float32 low-rank adapter."""
 
     def __init__(self, weights: Weights, name: str, tensor: Tensor, axis: str | None) -> None:
-        def optional(kind: str) -> Any:
+        def optional(kind: str) -> nnx.Param[jax.Array] | None:
             value = weights.get(f"{name}.{kind}")
             return nnx.data(None if value is None else nnx.Param(value))
 
-        self.name, self.split, self.axis = name, tensor.split, axis
+        self.name = name
+        self.split = tensor.split  # Which of its sides the mesh's `axis` splits, if any.
+        self.axis = axis
         self.of_experts = bool(tensor.experts)
         self.rounds_inputs = False  # To the dtype of the weight.
-        weight = weights[f"{name}.weight"]
+        weight = weights[f"{name}.weight"]  # [outputs, inputs], once the layers are sliced.
         self.weight = nnx.data(weight if isinstance(weight, Quantized) else nnx.Param(weight))
-        self.bias, self.lora_a, self.lora_b = map(optional, ("bias", "lora_a", "lora_b"))
+        self.bias = optional("bias")  # [outputs]
+        self.lora_a = optional("lora_a")  # [rank, inputs]
+        self.lora_b = optional("lora_b")  # [outputs, rank]
 
     def specs(self) -> "Linear":
         """With a `PartitionSpec` in place of each array."""
@@ -92,7 +96,8 @@ class Linear(nnx.Module):
         """Rounds its weight now, and its inputs when it is called. Its sums keep their dtype."""
         assert isinstance(self.weight, nnx.Param)
         narrow = copy.copy(self)
-        narrow.weight, narrow.rounds_inputs = nnx.Param(self.weight[...].astype(dtype)), True
+        narrow.weight = nnx.Param(self.weight[...].astype(dtype))
+        narrow.rounds_inputs = True
         return narrow
 
     def __call__(self, x: jax.Array, product: Product = project) -> jax.Array:
@@ -105,6 +110,7 @@ class Linear(nnx.Module):
         def summed(x: jax.Array) -> jax.Array:
             parts = [product(x, term, jnp.float32) for term in terms]
             if self.lora_a is not None:
+                assert self.lora_b is not None
                 inputs = x.shape[-1] * (1 if sum_over is None else jax.lax.axis_size(sum_over))
                 low = project(x.astype(jnp.float32), self.lora_a[...]) / math.sqrt(inputs)
                 parts.append(project(low, self.lora_b[...]))
@@ -123,8 +129,10 @@ class RMSNorm(nnx.Module):
 
     def __init__(self, weights: Weights, name: str, config: LlamaConfig, gain: float = 1.0) -> None:
         self.weight = nnx.Param(weights[f"{name}.weight"])
-        self.name, self.epsilon = name, config.rms_norm_eps
-        self.offset, self.gain = config.family.norm_offset, gain
+        self.name = name
+        self.epsilon = config.rms_norm_eps
+        self.offset = config.family.norm_offset
+        self.gain = gain
 
     def __call__(self, x: jax.Array) -> jax.Array:
         wide = x.astype(jnp.float32)
@@ -153,7 +161,8 @@ class NormOverHeads(RMSNorm):
         self.axis = axis
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        wide, weight = x.astype(jnp.float32), self.weight[...].reshape(-1, *x.shape[-2:])
+        wide = x.astype(jnp.float32)
+        weight = self.weight[...].reshape(-1, *x.shape[-2:])  # [devices, heads, D]
         power = jnp.square(wide).mean((-2, -1), keepdims=True)
         if self.axis is not None:
             power = jax.lax.pmean(power, self.axis)
@@ -163,8 +172,10 @@ class NormOverHeads(RMSNorm):
 
 class MLP(nnx.Module):
     def __init__(self, linear: Callable[[str], Linear], config: LlamaConfig) -> None:
-        self.gate_proj, self.up_proj = linear("gate_proj"), linear("up_proj")
-        self.down_proj, self.is_gelu = linear("down_proj"), config.hidden_act.startswith("gelu")
+        self.gate_proj = linear("gate_proj")  # [width, hidden]
+        self.up_proj = linear("up_proj")  # [width, hidden]
+        self.down_proj = linear("down_proj")  # [hidden, width]
+        self.is_gelu = config.hidden_act.startswith("gelu")
 
     def activated(self, x: jax.Array) -> jax.Array:
         return jax.nn.gelu(x) if self.is_gelu else jax.nn.silu(x)

@@ -1,7 +1,6 @@
 """When a float32 model's prefill may multiply in bfloat16."""
 
 import weakref
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +19,7 @@ def fit_bfloat16(layers: nnx.Module) -> bool:
     return all(isinstance(x.weight, nnx.Param) and _fits(x.weight.get_value()) for x in linears)
 
 
-def _fits(weight: Any) -> bool:
+def _fits(weight: object) -> bool:
     if isinstance(weight, jax.core.Tracer) or not isinstance(weight, jax.Array):
         return False
     if id(weight) not in _FITTING and weight.dtype == jnp.float32:

@@ -1,22 +1,16 @@
-"""What a pass does in place of each layer's own attention."""
+"""Replacing every layer's attention, for studies and evaluation. A prefill never does."""
 
-import functools
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
+from flax import nnx
 
-from anchor_jax.backends import Implementation
-from anchor_jax.core.mask import Mask
-from anchor_jax.models import parallel
-from anchor_jax.models.calibration import Calibration, Setting, config_of
-from anchor_jax.models.decoder.model import Decoder
-from anchor_jax.op.attention import attend
-from anchor_jax.op.dense import dense_attention
-from anchor_jax.pallas_kernels.blocks import BLOCK
-from anchor_jax.selection.config import AnchorConfig, limit_of, with_defaults
+from anchor_jax.core.mask import Integers, Mask
+from anchor_jax.nn import AnchorAttention, shares
+
+type Attend = Callable[[jax.Array, jax.Array, jax.Array, Mask, Any], tuple[jax.Array, object]]
 
 
 class Strategy(NamedTuple):
@@ -25,67 +19,38 @@ class Strategy(NamedTuple):
     `attend(query, key, value, mask, given)` gets the rotated query and key, and its layer's slice
     of `per_layer`. It returns the output and any records. Both of those have the heads as axis 1.
     Arrays that every layer needs go in a `jax.tree_util.Partial`. On a mesh that splits the
-    tokens, every device gets all the rows, unless it `takes_shares`: see `Mask.axis`.
+    tokens, every device gets all the rows.
     """
 
-    attend: Callable[[jax.Array, jax.Array, jax.Array, Mask, Any], tuple[jax.Array, Any]]
-    per_layer: Any = None
-    takes_shares: bool = False
+    attend: Attend
+    per_layer: object = None
 
 
-def has_dense_end(setting: Setting | None) -> bool:
-    """Whether a prompt's last 128 rows, which matter most, keep every key."""
-    return setting is not None and with_defaults(config_of(setting)).budget is not None
+@dataclasses.dataclass(frozen=True)
+class Replacement:
+    """A strategy as one layer's `attend_with`. It sows the records on that layer's module."""
 
+    attend: Attend
+    given: object  # The layer's slice of `per_layer`.
+    module: AnchorAttention
+    axis: str | None  # The mesh's axis that splits the rows.
+    length: int  # T, without the padding that makes the shares equal.
 
-def limits_of(model: Decoder, limit: Any = None) -> jax.Array:
-    """[layers, 1, N]: the model's theta or budgets; or `limit`, a scalar or [layers, N]."""
-    if limit is None:
-        setting = model.attention
-        assert setting is not None
-        limit = np.array(setting.budgets) if isinstance(setting, Calibration) else limit_of(setting)
-    shape = (model.config.num_hidden_layers, model.config.num_attention_heads)
-    return jnp.full(shape, limit, jnp.float32)[:, None]
-
-
-def sparse(
-    model: Decoder, ends: jax.Array | None = None, limit: Any = None, *, lookahead: bool = True
-) -> Strategy:
-    """The model's own setting, for prompts that end at `ends` [B]. It records the densities."""
-    assert model.attention is not None
-    dense_from = ends - BLOCK if ends is not None and has_dense_end(model.attention) else None
-    bound = functools.partial(_sparse, config_of(model.attention), model.implementation, lookahead)
-    return Strategy(jax.tree_util.Partial(bound, dense_from), limits_of(model, limit), True)
-
-
-def _sparse(
-    config: AnchorConfig,
-    implementation: Implementation,
-    lookahead: bool,
-    dense_from: jax.Array | None,
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    mask: Mask,
-    limit: jax.Array,
-) -> tuple[jax.Array, jax.Array]:
-    out, _, kept = attend(
-        query,
-        key,
-        value,
-        mask,
-        config,
-        implementation=implementation,
-        limit=limit,
-        lookahead=lookahead,
-    )
-    has_candidates = key.shape[1] > max(config.step, 2) * BLOCK and mask.sliding_window is None
-    if dense_from is not None and has_candidates:
-        length, last = query.shape[1] * mask.shares, Mask(mask.before(dense_from).stop, mask.stop)
-        positions = last.positions(min(BLOCK, length))
-        rows = jnp.where(last.is_real(positions), positions - mask.start[:, None], length)
-        exact = dense_attention(
-            parallel.rows_of(query, rows, mask.axis), key, value, last, implementation
-        )
-        out = out.at[parallel.own_rows(rows, query.shape[1], mask.axis)].set(exact, mode="drop")
-    return out, mask.density(config.step, kept, dense_from)
+    def __call__(
+        self,
+        query: jax.Array,
+        key: jax.Array,
+        value: jax.Array,
+        *,
+        q_offset: Integers,
+        key_value_seq_lengths: Integers,
+        local_window_size: int | None = None,
+    ) -> jax.Array:
+        mask = Mask(q_offset, key_value_seq_lengths, None, local_window_size)
+        query = shares.joined(query, self.axis, self.length)
+        if self.axis is not None and mask.starts_at_zero:  # Then the keys are the rows' own.
+            key = key[:, : self.length]
+            value = value[:, : self.length]
+        out, record = self.attend(query, key, value, mask, self.given)
+        self.module.sow(nnx.Intermediate, "record", record)
+        return shares.own(out, self.axis)

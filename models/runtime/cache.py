@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +9,13 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from anchor_jax.cache.kv_cache import KVCache
+from anchor_jax.cache.kv_cache import KVCache, check_alive
 from anchor_jax.core.geometry import ceil_div
 from anchor_jax.models import parallel
 from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.decoder import long_rope
 from anchor_jax.models.weights.checkpoint import place
+from anchor_jax.nn import shares
 from anchor_jax.pallas_kernels.blocks import pad_to
 
 
@@ -24,16 +24,30 @@ def shape_for(config: LlamaConfig, batch_size: int, capacity: int) -> tuple[int,
     return (config.num_hidden_layers, batch_size, capacity, *heads)
 
 
+def check_suits(cache: KVCache, config: LlamaConfig, batch_size: int, dtype: np.dtype) -> None:
+    check_alive(cache)
+    wanted = shape_for(config, batch_size, cache.capacity)
+    if cache.keys.shape != wanted or cache.keys.dtype != dtype:
+        raise ValueError(
+            f"cache holds {cache.keys.dtype}{list(cache.keys.shape)}, but this model with "
+            f"{batch_size} sequences needs {dtype}{list(wanted)}"
+        )
+
+
 @functools.partial(jax.jit, static_argnums=range(5))
 def empty(
     config: LlamaConfig, batch_size: int, capacity: int, dtype: DTypeLike, mesh: Mesh | None
 ) -> KVCache:
+    """On a mesh, the capacity is rounded up so that its devices' shares are equal."""
     share = ceil_div(capacity, parallel.shares(mesh))
-    layers, *sizes, heads, head_dim = shape_for(config, batch_size, share)
+    heads = config.num_key_value_heads // parallel.ways(mesh)
+    switch = config.rope.switch
 
     def zeros() -> KVCache:
-        keys = jnp.zeros((layers, *sizes, heads // parallel.ways(mesh), head_dim), dtype)
-        history = config.rope.switch and long_rope.empty(batch_size, config.rope.switch)
+        """One device's part."""
+        shape = (config.num_hidden_layers, batch_size, share, heads, config.head_dim)
+        keys = jnp.zeros(shape, dtype)
+        history = None if switch is None else long_rope.empty(batch_size, switch)
         return KVCache(keys, keys, jnp.zeros(batch_size, jnp.int32), history)
 
     return parallel.on_shards(zeros, mesh, (), parallel.cache_specs(mesh))()
@@ -45,7 +59,7 @@ def placed(cache: KVCache, mesh: Mesh | None) -> KVCache:
     keys, values = (np.pad(x, padding) for x in (cache.keys, cache.values))
     cache = dataclasses.replace(cache, keys=keys, values=values)  # type: ignore[arg-type]
 
-    def put(spec: Any, arrays: Any) -> Any:
+    def put[Tree](spec: jax.P, arrays: Tree) -> Tree:
         return jax.tree.map(lambda x: place(x, parallel.sharding(mesh, spec)), arrays)
 
     return jax.tree.map(put, parallel.cache_specs(mesh), cache)
@@ -54,9 +68,12 @@ def placed(cache: KVCache, mesh: Mesh | None) -> KVCache:
 @functools.partial(jax.jit, static_argnums=1)
 def repeated(cache: KVCache, count: int) -> KVCache:
     """Copies of one sequence, as a batch."""
-    keys, values = (jnp.concatenate([x] * count, 1) for x in (cache.keys, cache.values))
-    rest = jax.tree.map(lambda x: jnp.concatenate([x] * count), (cache.lengths, cache._history))
-    return KVCache(keys, values, *rest)
+    return KVCache(
+        keys=jnp.concatenate([cache.keys] * count, axis=1),
+        values=jnp.concatenate([cache.values] * count, axis=1),
+        lengths=jnp.concatenate([cache.lengths] * count),
+        _history=jax.tree.map(lambda x: jnp.concatenate([x] * count), cache._history),
+    )
 
 
 def grown(cache: KVCache, capacity: int, mesh: Mesh | None) -> KVCache:
@@ -78,9 +95,8 @@ def _padded(x: jax.Array, capacity: int, mesh: Mesh | None) -> jax.Array:
         return pad_to(x, 2, capacity)
 
     def one_layer(share: jax.Array) -> jax.Array:
-        return parallel.own_share(
-            pad_to(parallel.all_shares(share, axis, capacity), 1, capacity), axis
-        )
+        whole = shares.joined(share, axis, capacity)  # [B, the old capacity, K, D]
+        return shares.own(pad_to(whole, 1, capacity), axis)
 
     spec = parallel.cache_specs(mesh).keys
     return parallel.on_shards(functools.partial(jax.lax.map, one_layer), mesh, spec, spec)(x)

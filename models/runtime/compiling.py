@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax._src.core import trace_state_clean
 
+from anchor_jax.models.decoder.model import Decoder
 from anchor_jax.system import hardware
 
 # On a CPU, XLA gives float32 matmuls to YNNPACK. Its older kernels are a third faster on a prompt's
@@ -16,22 +17,25 @@ _CPU_FLOAT32 = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_RED
 _CPU_BFLOAT16 = {"xla_cpu_prefer_vector_width": 512}
 
 
-class ModelJit:
-    """Of a function whose first argument is a `Llama`. Only an outermost `jit` can take options."""
+class ModelJit[Result]:
+    """Of a function whose first argument is a model. Only an outermost `jit` can take options.
 
-    def __init__(self, function: Callable[..., Any], **keywords: Any) -> None:
+    The keywords are `jax.jit`'s.
+    """
+
+    def __init__(self, function: Callable[..., Result], **keywords: Any) -> None:
         self._plain = jax.jit(function, **keywords)
         self._in_float32 = jax.jit(function, compiler_options=_CPU_FLOAT32, **keywords)
         self._in_bfloat16 = jax.jit(function, compiler_options=_CPU_BFLOAT16, **keywords)
         functools.update_wrapper(self, function)
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: Any) -> Result:
         return self._for(arguments[0])(*arguments)
 
     def lower(self, *arguments: Any) -> jax.stages.Lowered:
         return self._for(arguments[0]).lower(*arguments)
 
-    def _for(self, model: Any) -> Any:
+    def _for(self, model: Decoder) -> jax.stages.Wrapped:
         weight = model.embed_tokens.get_value()
         if not trace_state_clean():
             return self._plain
@@ -39,25 +43,25 @@ class ModelJit:
             return self._plain
         return self._on_cpu(model)
 
-    def _on_cpu(self, model: Any) -> Any:
+    def _on_cpu(self, model: Decoder) -> jax.stages.Wrapped:
         if model.dtype == "float32":
             return self._in_float32
         return self._in_bfloat16 if hardware.is_faster_in_bfloat16() else self._plain
 
 
-class PrefillJit(ModelJit):
+class PrefillJit[Result](ModelJit[Result]):
     """Of a function whose passes multiply in the model's `product_dtype`.
 
     That depends on the weights' values, so under another `jit` they multiply in its `dtype`.
     """
 
-    def __init__(self, function: Callable[..., Any], **keywords: Any) -> None:
+    def __init__(self, function: Callable[..., Result], **keywords: Any) -> None:
         @functools.wraps(function)
-        def rounding(model: Any, *arguments: Any) -> Any:
+        def rounding(model: Decoder, *arguments: object) -> Result:
             return function(model._rounding(), *arguments)
 
         super().__init__(function, **keywords)
         self._rounding = jax.jit(rounding, compiler_options=_CPU_BFLOAT16, **keywords)
 
-    def _on_cpu(self, model: Any) -> Any:
+    def _on_cpu(self, model: Decoder) -> jax.stages.Wrapped:
         return self._rounding if model.product_dtype != model.dtype else super()._on_cpu(model)

@@ -1,15 +1,18 @@
 """Checks token ids and masks, and brings them to the few shapes that get compiled."""
 
-from typing import Any
+from types import ModuleType
+from typing import overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from anchor_jax.core.mask import Integers
 from anchor_jax.models.config import LlamaConfig
 
 type Tokens = ArrayLike | list[list[int]]
+type Known = np.ndarray | list[list[int]]  # Tokens that are not traced.
 
 
 def bucket(length: int) -> int:
@@ -22,17 +25,30 @@ def bucket(length: int) -> int:
     return -(-length // grain) * grain
 
 
-def is_traced(*trees: Any) -> bool:
+def is_traced(*trees: object) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(trees))
 
 
-def aligned(config: LlamaConfig, tokens: Tokens, mask: Tokens | None) -> tuple[Any, Any]:
-    """Moves each sequence's real tokens to the front. Returns them [B, T] and their counts [B].
+def numpy_for(*trees: object) -> ModuleType:
+    """NumPy for known values, where a new length costs no compile; otherwise `jax.numpy`."""
+    return jnp if is_traced(*trees) else np
 
-    Known values stay in NumPy, where a new length costs no compile.
-    """
-    traced = is_traced(tokens, mask)
-    xp: Any = jnp if traced else np
+
+@overload
+def aligned(
+    config: LlamaConfig, tokens: Known, mask: Known | None
+) -> tuple[np.ndarray, np.ndarray]: ...
+
+
+@overload
+def aligned(
+    config: LlamaConfig, tokens: Tokens, mask: Tokens | None
+) -> tuple[Integers, Integers]: ...
+
+
+def aligned(config: LlamaConfig, tokens: Tokens, mask: Tokens | None) -> tuple[Integers, Integers]:
+    """Moves each sequence's real tokens to the front. Returns them [B, T] and their counts [B]."""
+    xp = numpy_for(tokens, mask)
     try:
         ids = xp.asarray(tokens)
     except ValueError as error:
@@ -41,24 +57,30 @@ def aligned(config: LlamaConfig, tokens: Tokens, mask: Tokens | None) -> tuple[A
         raise ValueError(f"tokens must be [batch, length], neither 0, got shape {ids.shape}")
     if not jnp.issubdtype(ids.dtype, jnp.integer):
         raise TypeError(f"tokens must be integers, got {ids.dtype}")
-    counts = np.full(len(ids), ids.shape[1])
+
+    counts: Integers = np.full(len(ids), ids.shape[1])
     if mask is not None:
-        flags = xp.asarray(mask)
-        if flags.shape != ids.shape:
-            raise ValueError(f"mask must have the shape of tokens, {ids.shape}, got {flags.shape}")
-        if not traced and not np.isin(flags, (0, 1)).all():
-            raise ValueError("mask must be 1 or True for a real token, and 0 or False for padding")
-        counts, order = (flags != 0).sum(1), xp.argsort(flags == 0, axis=1, stable=True)
-        # A traced mask cannot be refused. A sequence with no tokens gets NaN for its logits.
-        counts = xp.where(((flags == 0) | (flags == 1)).all(1), counts, 0)
-        ids = xp.take_along_axis(xp.where(flags != 0, ids, 0), order, axis=1)
-    if not traced:
+        ids, counts = _without_padding(ids, xp.asarray(mask), xp)
+    if xp is np:
         if not counts.all():
             raise ValueError(f"mask leaves sequence {counts.argmin()} with no token")
         if (outside := ids[(ids < 0) | (ids >= config.vocab_size)]).size:
             raise ValueError(f"tokens must be from 0 to {config.vocab_size - 1}, got {outside[0]}")
         ids = ids[:, : counts.max()]
     return ids.astype(np.int32), counts.astype(np.int32)
+
+
+def _without_padding(ids: Integers, mask: Integers, xp: ModuleType) -> tuple[Integers, Integers]:
+    if mask.shape != ids.shape:
+        raise ValueError(f"mask must have the shape of tokens, {ids.shape}, got {mask.shape}")
+    is_valid = ((mask == 0) | (mask == 1)).all(1)  # [B]
+    if xp is np and not is_valid.all():
+        raise ValueError("mask must be 1 or True for a real token, and 0 or False for padding")
+    is_real = mask != 0
+    # A traced mask cannot be refused. A sequence with no tokens gets NaN for its logits.
+    counts = xp.where(is_valid, is_real.sum(1), 0)
+    real_first = xp.argsort(~is_real, axis=1, stable=True)
+    return xp.take_along_axis(xp.where(is_real, ids, 0), real_first, axis=1), counts
 
 
 def check_fits(config: LlamaConfig, length: int) -> None:
@@ -69,7 +91,7 @@ def check_fits(config: LlamaConfig, length: int) -> None:
         )
 
 
-def check_count(name: str, value: Any, most: int | None = None) -> None:
+def check_count(name: str, value: object, most: int | None = None) -> None:
     if not isinstance(value, int | np.integer) or isinstance(value, bool) or value < 1:
         raise ValueError(f"{name} must be a positive integer, got {value!r}")
     if most is not None and value > most:

@@ -13,7 +13,7 @@ import numpy as np
 from anchor_jax.cache.kv_cache import KVCache
 from anchor_jax.models.runtime import prompts
 from anchor_jax.models.runtime.llama import Llama
-from anchor_jax.models.runtime.prefill import Prefill
+from anchor_jax.models.runtime.prefill import Prefill, Scored
 from anchor_jax.models.runtime.prefix import body_of, chunk_for, common_start, group_of
 from anchor_jax.pallas_kernels.blocks import BLOCK
 
@@ -75,9 +75,9 @@ class Scorer:
         prompt, continuation = whole[: len(prompt)], whole[len(prompt) :]
         prefilled = self._prefilled(prompt)
         first = continuation[0]
-        pieces = [(prefilled.logprobs[[first]], np.array([prefilled.likeliest == first]))]
+        pieces = [Scored(prefilled.logprobs[[first]], np.array([prefilled.likeliest == first]))]
         if len(continuation) > 1:
-            pieces += self._later_tokens(prefilled, continuation)
+            pieces.append(self._later_tokens(prefilled, continuation))
         # Past LongRoPE's switch the prompt is run again, and the pieces hold its rows too.
         logprobs, is_greedy = (
             np.concatenate(x)[-len(continuation) :] for x in zip(*pieces, strict=True)
@@ -120,10 +120,8 @@ class Scorer:
             return None, 0
         return latest.cache.truncate(shared), shared
 
-    def _later_tokens(
-        self, prefilled: _Prefilled, continuation: list[int]
-    ) -> list[tuple[np.ndarray, np.ndarray]]:
-        """By chunk: each token's log-probability after the first, and if it was the likeliest."""
+    def _later_tokens(self, prefilled: _Prefilled, continuation: list[int]) -> Scored:
+        """Each token's log-probability after the first, and if it was the likeliest."""
         model, rows, before = self._model, continuation[:-1], len(prefilled.prompt)
         after = before + len(rows)
         is_run_again = self._is_run_again(before, after)
@@ -132,14 +130,12 @@ class Scorer:
         given = prompts.aligned(model.config, [rows], None)
 
         if after > prefilled.layout.capacity or is_run_again:
-            chunks, _ = self._run.chunks(model, *given, prefilled.cache.copy(), continuation[-1])
+            scored, _ = self._run.score(model, *given, prefilled.cache.copy(), continuation[-1])
         else:
             self._latest = None
-            chunks, cache = self._run.chunks(model, *given, prefilled.cache, continuation[-1])
+            scored, cache = self._run.score(model, *given, prefilled.cache, continuation[-1])
             self._latest = prefilled._replace(cache=cache.truncate(before))
-
-        found = [(*jax.device_get(chunk.result), chunk.counts[0]) for chunk in chunks]
-        return [(logprobs[:count], is_greedy[:count]) for logprobs, is_greedy, count in found]
+        return scored
 
     def _is_run_again(self, before: int, after: int) -> bool:
         """Whether a cache that grows between these lengths passes LongRoPE's switch."""

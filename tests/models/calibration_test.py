@@ -14,9 +14,11 @@ from anchor_jax import AnchorConfig, KVCache, anchor_attention
 from anchor_jax.evaluation import calibrate
 from anchor_jax.evaluation.fidelity import whole_prefill
 from anchor_jax.models import Calibration, Llama, generate
+from anchor_jax.models.calibration import config_of
 from anchor_jax.models.decoder.forward import forward, logits_of
 from anchor_jax.models.decoder.strategy import Strategy
-from anchor_jax.op.attention import select
+from anchor_jax.op.sparse import select
+from anchor_jax.selection.config import by_budget
 from tests import support
 
 PATH = support.DATA / "calibration_v1.json"
@@ -30,33 +32,41 @@ def tiny(attention=PLAN):
     return Llama.from_pretrained(support.tiny_folder(), "float32", attention)
 
 
-@functools.cache
-def by_hand(setting, dense_rows):
-    """The logits, and each head's density, from the op with its last rows replaced."""
-    is_plan, length = isinstance(setting, Calibration), TOKENS.shape[1]
-    is_dense = np.arange(length) >= length - dense_rows
-
+@jax.jit
+def with_rows_replaced(model, config, budgets, is_dense):
     def attend(query, key, value, mask, budgets):
-        config, limit = (setting.config, budgets) if is_plan else (setting, setting.budget)
-        stripes = select(query, key, mask, config, limit)
+        stripes = select(query, key, mask, config, budgets, lookahead=True)
         dense = jax.nn.dot_product_attention(query, key, value, is_causal=True)
         sparse = anchor_attention(query, key, value, stripes=stripes)
         return jnp.where(is_dense[:, None, None], dense, sparse), stripes.mask().sum(-1)
 
-    strategy = Strategy(attend, np.float32(PLAN.budgets)[:, None])
-    hidden, _, kept = forward(tiny(), TOKENS, np.int32([length]), strategy=strategy)
+    strategy = Strategy(attend, budgets[:, None])
+    hidden, _, kept = forward(model, TOKENS, np.int32([TOKENS.size]), strategy=strategy)
+    return logits_of(model, hidden), kept
+
+
+@functools.cache
+def by_hand(setting, dense_rows):
+    """The logits, and each head's density, from the op with its last rows replaced."""
+    length = TOKENS.shape[1]
+    is_dense = np.arange(length) >= length - dense_rows
+    budgets = setting.budgets if isinstance(setting, Calibration) else setting.budget
+    config = by_budget(config_of(setting))
+    logits, kept = with_rows_replaced(
+        tiny(), config, np.full((2, 8), budgets, np.float32), is_dense
+    )
     groups = np.arange(length) // 128
     dropped = np.maximum(128 * groups - 256, 0) - np.asarray(kept)[:, 0][..., groups]
     missing = dropped[..., ~is_dense].sum(-1)
-    return np.asarray(logits_of(tiny(), hidden)), 1 - missing / (length * (length + 1) / 2)
+    return np.asarray(logits), 1 - missing / (length * (length + 1) / 2)
 
 
 def on_a_mesh():
-    model = Llama.from_pretrained(
-        support.tiny_folder(), "float32", PLAN, mesh=jax.make_mesh((2,), ("model",))
-    )
+    mesh = jax.make_mesh((2, 2), ("sequence", "model"))
+    model = Llama.from_pretrained(support.tiny_folder(), "float32", PLAN, mesh=mesh)
     plan = calibrate(model, support.random_tokens(1024), density=0.95)
-    return np.asarray(model.prefill(TOKENS)[0]).tolist(), np.shape(plan.budgets)
+    done = whole_prefill(model, TOKENS[0])
+    return np.asarray(done.logits).tolist(), np.asarray(done.density).tolist(), plan.budgets
 
 
 class FileTest(parameterized.TestCase):
@@ -137,9 +147,11 @@ class ModelTest(parameterized.TestCase):
             KVCache.load(path, tiny(BUDGET))
 
     def test_on_a_mesh(self):
-        (got, shape), _ = support.finish(support.start(on_a_mesh, JAX_NUM_CPU_DEVICES="2"))
-        assert_close(got, by_hand(PLAN, 128)[0][:, -1])
-        self.assertEqual(shape, [2, 8])
+        process = support.start(on_a_mesh, JAX_NUM_CPU_DEVICES="4")
+        (logits, density, budgets), _ = support.finish(process)
+        assert_close(logits, by_hand(PLAN, 128)[0][0, -1])
+        np.testing.assert_allclose(density, by_hand(PLAN, 128)[1], atol=1e-5)
+        self.assertEqual(np.shape(budgets), (2, 8))
 
     def test_another_shape_is_refused(self):
         other = support.write_checkpoint(support.scratch(self), num_key_value_heads=2)

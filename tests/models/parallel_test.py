@@ -12,38 +12,60 @@ from unittest import mock
 import jax
 import numpy as np
 from absl.testing import absltest, parameterized
+from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import AxisType
 
 from anchor_jax import AnchorConfig
 from anchor_jax.evaluation import measure
 from anchor_jax.models import KVCache, Llama, generate
+from anchor_jax.models.runtime import cache as caches
 from anchor_jax.models.runtime.llama import with_weights
 from anchor_jax.models.weights import checkpoint
 from anchor_jax.tuning import make_step, merge, split
 from tests import support
 
 CONFIG = AnchorConfig(theta=4.0, step=1)
+MESHES = (
+    ("Explicit", {"model": 4}),
+    ("Auto", {"model": 4}),
+    ("Explicit", {"sequence": 4, "model": 2}),
+    ("Auto", {"sequence": 8, "model": 1}),
+)
 
 
 def run_model(folder, mesh):
-    model = Llama.from_pretrained(folder, attention=CONFIG, mesh=mesh)
+    model = Llama.from_pretrained(folder, "float32", CONFIG, mesh=mesh)
     tokens = support.random_tokens(1, 700)
-    _, cache = model.prefill(tokens[:, :512], chunk_size=256)
-    logits, cache = model.prefill(tokens[:, 512:], cache=cache)
+    # Every pass has 256 rows and one capacity, so they share a compile.
+    _, prefix = model.prefill(tokens[:, :500], max_length=1024, chunk_size=256)
+    logits, cache = model.prefill(tokens[:, 500:], cache=prefix.copy())
+    grown = caches.grown(cache.copy(), 1536, mesh)
     return {
         "logits": np.asarray(logits).tolist(),
-        "new": generate(model, [[5]], cache=cache.copy(), max_new_tokens=4),
+        "new": generate(model, tokens[:, 500:], cache=prefix, max_new_tokens=4),
         "shards": [
             list(x.addressable_shards[0].data.shape)
-            for x in (jax.tree.leaves(model.layers.mlp.up_proj)[0], cache.keys)
+            for x in (jax.tree.leaves(model.layers.mlp.up_proj)[0], cache.keys, grown.keys)
         ],
+        "grew_intact": bool((whole(grown.keys)[:, :, :1024] == whole(cache.keys)).all()),
     }
 
 
-def model_on_four(folder, kind):
-    mesh = jax.make_mesh((4,), ("model",), (AxisType[kind],))
-    with jax.set_mesh(mesh) if kind == "Explicit" else contextlib.nullcontext():
-        return run_model(folder, mesh)
+def whole(x):
+    return np.asarray(x) if x.is_fully_addressable else process_allgather(x, tiled=True)
+
+
+def meshes_on_eight(folder):
+    """The results of each of `MESHES`."""
+    with absltest.TestCase().assertRaisesRegex(ValueError, "sequence=2,model=4 would work"):
+        Llama.from_pretrained(folder, mesh=jax.make_mesh((8,), ("model",)))
+    results = []
+    for kind, sizes in MESHES:
+        mesh = jax.make_mesh(tuple(sizes.values()), tuple(sizes), (AxisType[kind],) * len(sizes))
+        is_current = kind == "Explicit" and "sequence" not in sizes
+        with jax.set_mesh(mesh) if is_current else contextlib.nullcontext():
+            results.append(run_model(folder, mesh))
+    return results
 
 
 def quantized_on_two(folder):
@@ -75,12 +97,6 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def sequence_on_eight(folder, kind, *shape):
-    with absltest.TestCase().assertRaisesRegex(ValueError, "sequence=2,model=4 would work"):
-        Llama.from_pretrained(folder, mesh=jax.make_mesh((8,), ("model",)))
-    return run_model(folder, jax.make_mesh(shape, ("sequence", "model"), (AxisType[kind],) * 2))
-
-
 def families_on_six():
     mesh, errors = jax.make_mesh((3, 2), ("sequence", "model"), (AxisType.Auto,) * 2), []
     for name in ("olmo3", "qwen3_moe", "phi3"):
@@ -110,7 +126,7 @@ def more_on_four(folder, path):
 
 @functools.cache
 def plain():
-    return support.finish(support.start(run_model, support.tiny_folder(), None))[0]
+    return run_model(support.tiny_folder(), None)
 
 
 class ParallelTest(parameterized.TestCase):
@@ -120,25 +136,19 @@ class ParallelTest(parameterized.TestCase):
     def assert_equals_plain(self, result, ways, shares=1):
         np.testing.assert_allclose(result["logits"], plain()["logits"], atol=1e-4)
         self.assertEqual(result["new"], plain()["new"])
-        self.assertEqual(
-            result["shards"], [[2, 128 // ways, 64], [2, 1, 1024 // shares, 4 // ways, 8]]
-        )
+        keys = [[2, 1, capacity // shares, 4 // ways, 8] for capacity in (1024, 1536)]
+        self.assertEqual(result["shards"], [[2, 128 // ways, 64], *keys])
+        self.assertTrue(result["grew_intact"])
 
-    @parameterized.parameters("Explicit", "Auto")
-    def test_tensor_parallel(self, kind):
-        self.assert_equals_plain(self.on_four(model_on_four, support.tiny_folder(), kind), 4)
+    def test_tensor_and_sequence_parallel(self):
+        process = support.start(meshes_on_eight, support.tiny_folder(), JAX_NUM_CPU_DEVICES="8")
+        for (kind, sizes), result in zip(MESHES, support.finish(process)[0], strict=True):
+            with self.subTest(f"{kind} {sizes}"):
+                self.assert_equals_plain(result, sizes["model"], sizes.get("sequence", 1))
 
     def test_quantized_weights_and_adapters(self):
         alone, sharded = self.on_four(quantized_on_two, support.tiny_folder())
         np.testing.assert_allclose(sharded, alone, atol=1e-4)
-
-    @parameterized.parameters(("Explicit", 4, 2), ("Auto", 8, 1))
-    def test_sequence_parallel(self, kind, shares, ways):
-        arguments = (support.tiny_folder(), kind, shares, ways)
-        result, _ = support.finish(
-            support.start(sequence_on_eight, *arguments, JAX_NUM_CPU_DEVICES="8")
-        )
-        self.assert_equals_plain(result, ways, shares)
 
     def test_every_kind_of_layer_with_lengths_that_do_not_divide(self):
         errors, _ = support.finish(support.start(families_on_six, JAX_NUM_CPU_DEVICES="6"))

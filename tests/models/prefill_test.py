@@ -12,9 +12,8 @@ from anchor_jax import AnchorConfig
 from anchor_jax.models import Llama
 from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.decoder.forward import forward
-from anchor_jax.models.decoder.strategy import sparse
-from anchor_jax.models.runtime import cache, prompts
-from anchor_jax.models.runtime.prefill import prefill_step
+from anchor_jax.models.runtime import cache, chunks, prompts
+from anchor_jax.models.runtime.prefill import Prefill, prefill_step
 from anchor_jax.models.weights import checkpoint
 from tests import support
 
@@ -119,7 +118,7 @@ class PrefillTest(parameterized.TestCase):
         @jax.jit
         def density(tokens, mask):
             ids, counts = prompts.aligned(model.config, tokens, mask)
-            return forward(model, ids, counts, strategy=sparse(model)).records
+            return forward(model, ids, counts, lookahead=True, densities=True).records
 
         padded = np.pad(TOKENS[:, :600], ((0, 0), (300, 0)), constant_values=-1)
         want = density(TOKENS[:, :600], None)
@@ -137,6 +136,28 @@ class PrefillTest(parameterized.TestCase):
                 model.prefill(np.ones((1, length), np.int32))
         self.assertEqual(compiles.count("jit(prefill_step)"), 5)
         self.assertLessEqual(len(compiles), 10, compiles)  # And one for each size of empty cache.
+
+    def test_cuts_fall_on_each_sequences_own_multiples(self):
+        cuts = chunks.cut(np.int32([300, 0]), np.int32([600, 300]), 600, size=256, rows=256)
+        self.assertEqual([x.firsts.tolist() for x in cuts], [[0, 0], [212, 256], [468, 512]])
+        self.assertEqual([x.counts.tolist() for x in cuts], [[212, 256], [256, 44], [132, 0]])
+
+    @parameterized.parameters((None, 64), (32, 32), (16, 64))
+    def test_a_width_that_is_enough_takes_the_place_of_the_bucket(self, width, rows):
+        given = prompts.aligned(tiny(None).config, TOKENS[:, :20], None)
+        schedule, _ = Prefill(width=width).schedule(tiny(None), *given, None)
+        self.assertEqual([chunk.rows for chunk in schedule.chunks], [rows])
+
+    def test_a_call_that_was_compiled_ahead_compiles_no_pass(self):
+        _, prefix = tiny(None).prefill(TOKENS[:, :640])
+        given = (tiny(None), *prompts.aligned(tiny(None).config, TOKENS[:, 640:650], None), prefix)
+        with support.compiles() as ahead:
+            Prefill(width=11).compile(*given)
+        with support.compiles() as later:
+            logits, _ = Prefill(width=11)(*given)
+        self.assertIn("jit(prefill_step)", ahead)
+        self.assertEmpty(later)
+        assert_close(logits, plain(None)[:, 649])
 
     def test_a_refused_call_keeps_its_cache(self):
         _, prefix = tiny(None).prefill(TOKENS)
