@@ -134,5 +134,5 @@ def _along(x: jax.Array, *names: str) -> jax.Array:
 
 
 def _take(x: jax.Array, *indices: jax.Array) -> jax.Array:
-    """`x[indices]`. One that is out of range, as a row that is not real has, takes the nearest."""
+    """`x[indices]`, clipped to its bounds: a row that is not real may lie outside them."""
     return x.at[indices].get(mode="clip", wrap_negative_indices=False)

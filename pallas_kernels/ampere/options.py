@@ -12,7 +12,7 @@ from anchor_jax.pallas_kernels.mosaic.layouts import zeros
 from anchor_jax.pallas_kernels.mosaic.options import Factors, Tiling
 
 # By whether the head size is over 64, and whether the GPU is Ampere or Ada: the widest spill on
-# later ones. The first of each takes under half of `shared_bytes`, so two blocks share an SM.
+# later ones. The first of each takes under half of `shared_bytes`, so an SM holds two of them.
 _TILINGS = {
     (True, True): (Tiling(128, 32, 1), Tiling(64, 64, 1), Tiling(64, 64, 2)),
     (True, False): (Tiling(64, 64, 1), Tiling(64, 64, 2)),

@@ -4,8 +4,8 @@ A *turn* is one strip and one tile. In it, a consumer starts that `Q @ K` togeth
 of its turn before, and does the softmax while the second is in flight. The two consumers alternate
 at the tensor cores, so that one's softmax also runs under the other's matmuls:
 
-    consumer 0    QK PV  softmax  QK PV  softmax
-    consumer 1           QK PV    softmax  QK PV  softmax
+    consumer 0    QK PV   | softmax | QK PV   | softmax
+    consumer 1            | QK PV   | softmax | QK PV
 """
 
 import dataclasses
@@ -55,7 +55,7 @@ class Consumer:
 
     @property
     def _is_lazy(self) -> bool:
-        """A lazy softmax needs a result that is not the one in flight, and room for the scores."""
+        """It needs a result that is not the one in flight, and registers to keep the scores in."""
         return self._strips > 1 and self.work.key_tile <= 64
 
     @property

@@ -29,8 +29,8 @@ class Options(options.Options):
         return _TILINGS[head_dim]
 
     def for_few(self, head_dim: int, keys: float) -> Tiling | None:
-        # Blocks of 128 rows waste less of the diagonal and of the last wave. They gather twice as
-        # much, which costs little while most of a KV head stays in L2.
+        # Thread blocks of 128 rows waste less of the diagonal and of the last wave. They gather
+        # twice as much, which costs little while most of a KV head stays in L2.
         return _TILINGS[128][1] if head_dim == 128 and keys <= 32768 else None
 
     def lean(self, head_dim: int) -> Tiling | None:

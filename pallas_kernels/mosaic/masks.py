@@ -15,18 +15,8 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, vector
 
 from anchor_jax.pallas_kernels.blocks import STRIP
-from anchor_jax.pallas_kernels.mosaic import compat
-from anchor_jax.pallas_kernels.mosaic.addresses import (
-    advance,
-    element,
-    elements,
-    like,
-    my_pair,
-    my_row,
-    my_warp,
-    pairs_of,
-    scalar,
-)
+from anchor_jax.pallas_kernels.mosaic import addresses, compat
+from anchor_jax.pallas_kernels.mosaic.addresses import advance, element, elements, like, scalar
 from anchor_jax.pallas_kernels.mosaic.layouts import MATRIX, PER_ROW, SCALAR
 
 
@@ -42,9 +32,9 @@ def causal(scores: jax.Array, diagonal: jax.Array, interpret: bool) -> jax.Array
         _: LaunchContext, scores: FragmentedArray, diagonal: FragmentedArray
     ) -> FragmentedArray:
         # The same diagonal, counted from this thread's first row and first column.
-        my_diagonal = advance(scalar(diagonal), my_warp(), 16)
-        my_diagonal = advance(my_diagonal, my_row(), 1)
-        my_diagonal = advance(my_diagonal, my_pair(), -2)
+        my_diagonal = advance(scalar(diagonal), addresses.my_warp(), 16)
+        my_diagonal = advance(my_diagonal, addresses.my_row(), 1)
+        my_diagonal = advance(my_diagonal, addresses.my_pair(), -2)
 
         def is_seen(strip: int, half: int, column: int) -> ir.Value:
             row = strip * STRIP + 8 * half
@@ -65,7 +55,7 @@ def before(scores: jax.Array, firsts: jax.Array, interpret: bool) -> jax.Array:
     @plgpu.inline_mgpu(arg_types=(MATRIX, PER_ROW), return_type=result)
     def mask(_: LaunchContext, scores: FragmentedArray, firsts: FragmentedArray) -> FragmentedArray:
         # For this thread's two rows of each strip, counted from its first column.
-        my_firsts = [advance(first, my_pair(), -2) for first in elements(firsts)]
+        my_firsts = [advance(first, addresses.my_pair(), -2) for first in elements(firsts)]
 
         def is_seen(strip: int, half: int, column: int) -> ir.Value:
             first = my_firsts[2 * strip + half]
@@ -78,7 +68,7 @@ def before(scores: jax.Array, firsts: jax.Array, interpret: bool) -> jax.Array:
 
 def _keep(scores: FragmentedArray, is_seen: Callable[[int, int, int], ir.Value]) -> FragmentedArray:
     """`is_seen` gets a strip, its upper or lower row, and a column from this thread's first."""
-    pairs = pairs_of(scores)
+    pairs = addresses.pairs_of(scores)
     for (strip, eighth, half), pair in np.ndenumerate(pairs):
         kept = []
         for i in range(2):

@@ -65,7 +65,7 @@ class Options(abc.ABC):
         return x * along_rows(factors, x.shape[1])
 
     def tilings(self, head_dim: int, step: int, keys: float = math.inf) -> list[Tiling]:
-        """What the sweep tries, the default first. Only rows of one group can share a gather."""
+        """Those that fit the step, the default first. Only one group's rows can share a gather."""
         fitting = [x for x in self.offers(head_dim) if step * BLOCK % x.rows == 0]
         preferred = self.for_few(head_dim, keys)
         return sorted(fitting, key=lambda x: x != preferred)

@@ -54,7 +54,7 @@ def gather_rows(src: Ref, batch: jax.Array, head: jax.Array, ids: jax.Array, til
     @plgpu.inline_mgpu(arg_types=(compat.READ_ONLY, SCALAR, SCALAR, ROW_IDS, _type_of(tile)))
     def gather(_: LaunchContext, *arguments: ir.Value | FragmentedArray) -> None:
         for piece in _my_pieces(*arguments):
-            # `cp.async` goes past the registers, and `.cg` past the L1 cache.
+            # `cp.async` needs no register for the data, and `.cg` keeps it out of the L1 cache.
             copy = f"cp.async.cg.shared.global [$0+{piece.offset}], [$1], 16;"
             utils.inline_ptx(copy, piece.in_tile, piece.in_array, predicate=piece.is_mine)
 
