@@ -4,7 +4,9 @@ from anchor_jax.cache.kv_cache import KVCache
 from anchor_jax.models.calibration import Calibration
 from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.conversation import Conversation
-from anchor_jax.models.runtime.generation import Generation, generate, stream
+from anchor_jax.models.runtime.api import generate, stream
+from anchor_jax.models.runtime.generation import Generation
+from anchor_jax.models.runtime.warm_up import warm_up
 from anchor_jax.models.runtime.llama import Llama
 from anchor_jax.models.runtime.sampling import checkpoint_sampling
 from anchor_jax.models.runtime.scoring import Score, score
@@ -25,4 +27,5 @@ __all__ = [
     "generate",
     "score",
     "stream",
+    "warm_up",
 ]

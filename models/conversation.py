@@ -6,7 +6,7 @@ import datetime
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 import jax
 import numpy as np
@@ -14,7 +14,10 @@ import numpy as np
 from anchor_jax.cache import cache_file
 from anchor_jax.cache import kv_cache as caches
 from anchor_jax.models.messages import Message, Messages
-from anchor_jax.models.runtime.generation import Generation, Request, finished
+from anchor_jax.models.runtime import reserve
+from anchor_jax.models.runtime.batching import Batcher, in_order, seeds_for
+from anchor_jax.models.runtime.generation import Generation
+from anchor_jax.models.runtime.request import Request, Settings
 from anchor_jax.models.runtime.llama import Llama
 from anchor_jax.models.runtime.prefill import Prefill
 from anchor_jax.models.runtime.prefix import Prefix, common_start
@@ -31,6 +34,7 @@ class Conversation:
 
     Args:
         model: As it is now. Later changes to it do not reach the conversation.
+        tokenizer: The model's.
         messages: To start from: any that the chat template takes, such as a system message.
         document: Goes before the next question, in the same message, unless a message holds it.
         raw: Joins the messages with blank lines. It is the default for a checkpoint that has no
@@ -40,7 +44,6 @@ class Conversation:
         progress: Is called with the tokens done and in all, after each chunk of a prefill.
 
     Attributes:
-        messages: A list of dicts. They may be edited between questions.
         last: The `Generation` of the latest answer, with its tokens and why it ended.
     """
 
@@ -52,7 +55,7 @@ class Conversation:
         *,
         document: str | None = None,
         raw: bool | None = None,
-        template_variables: Mapping[str, Any] | None = None,
+        template_variables: Mapping[str, object] | None = None,
         chunk_size: int | None = None,
         progress: Callable[[int, int], None] | None = None,
     ) -> None:
@@ -71,48 +74,68 @@ class Conversation:
             raw=raw,
             variables=template_variables,
         )
-        self._prefix = Prefix(
-            jax.tree.map(lambda x: x, model), Prefill(chunk_size=chunk_size, progress=progress)
-        )
+        own_model = jax.tree.map(lambda x: x, model)  # New modules around the same arrays.
+        self._prefix = Prefix(own_model, Prefill(chunk_size=chunk_size, progress=progress))
 
     @property
     def messages(self) -> list[Message]:
+        """A list of dicts. They may be edited between questions."""
         return self._transcript.messages
 
     @messages.setter
     def messages(self, messages: list[Message]) -> None:
         self._transcript.messages = messages
 
-    def ask(self, text: str | None = None, **sampling: Any) -> str:
-        """The answer to `text`; or with none, to the last message, such as a tool's result.
+    def ask(self, text: str | None = None, **settings: Unpack[Settings]) -> str:
+        """Answers a question, and adds both to `messages`.
 
-        The keywords are `generate`'s, from `max_new_tokens` to `seed`.
+        Args:
+            text: The question. With none, it answers the last message, such as a tool's result.
+            settings: Those of `stream`, the function, from `max_new_tokens` to `seed`.
+
+        Returns:
+            The answer's text.
         """
-        return "".join(self.stream(text, **sampling))
+        return "".join(self.stream(text, **settings))
 
-    def stream(self, text: str | None = None, **sampling: Any) -> Iterator[str]:
-        """The answer in pieces. What was yielded by the next question stays as the answer."""
-        question = self._transcript.question(text)
-        prompt = self._transcript.prompt(question)
-        generation = self._prefix.generate(prompt, self._request(question, sampling))
+    def stream(self, text: str | None = None, **settings: Unpack[Settings]) -> Iterator[str]:
+        """`ask`, in pieces of text. What was yielded by the next question stays as the answer."""
+        question = self._transcript.question(text)  # Its message, in a list.
+        prompt = self._transcript.prompt(question)  # The tokens of the whole conversation.
+        request = request_for(self._prefix.model, self._transcript, question, **settings)
+        generation = self._prefix.generate(prompt, request)  # Prefills what the cache lacks.
         if self._streaming is not None:
             self._streaming.close()
         self.last = self._streaming = generation
-        return self._pieces(generation, question)
+        return self._pieces(generation, question)  # Decodes as it is read.
 
-    def ask_each(self, texts: Sequence[str], **sampling: Any) -> list[str]:
-        """Answers several next questions as one batch, and keeps none of them in `messages`.
+    def ask_each(self, texts: Sequence[str], **settings: Unpack[Settings]) -> list[str]:
+        """Answers several next questions in batches, and keeps none of them in `messages`.
 
-        Each gets a copy of the cache while it runs.
+        What they start with is prefilled once, and each gets a copy of that cache while it runs.
+
+        Args:
+            texts: The questions.
+            settings: As in `ask`.
+
+        Returns:
+            The answers' texts, in the order of the questions.
         """
         if isinstance(texts, str):
             raise TypeError("ask_each takes a list of questions; ask takes one")
         if not (questions := [self._transcript.question(text) for text in texts]):
             return []
-        batch = [self._transcript.prompt(question) for question in questions]
-        request = self._request(questions[0], sampling)
+        prompts = [self._transcript.prompt(question) for question in questions]
+        request = request_for(self._prefix.model, self._transcript, questions[0], **settings)
+
+        lengths = [len(prompt) for prompt in prompts]
+        start = prompts[0][: min(common_start(prompts[0], prompt[:-1]) for prompt in prompts)]
         self._leave_cache_to_stream()
-        return finished(self._prefix.generate_each(batch, request)).texts
+        self._prefix.read(start, spare=max(lengths) - len(start) + request.max_new_tokens)
+
+        batcher = Batcher(self._prefix.model, self._prefix.prefill, start, self._prefix.cache)
+        batches = batcher.answer(prompts, lengths, request, seeds_for(prompts, request))
+        return [done.text for done in in_order(batches)]
 
     def prefill(self) -> int:
         """Computes all that comes before the next question. Returns how many tokens that ran.
@@ -149,23 +172,20 @@ class Conversation:
         arrays = cache_file.read(Path(path).expanduser(), self._prefix.model)
         if "tokens" not in arrays:
             raise ValueError(f"{path} is from KVCache.save, and does not say which tokens it holds")
+        missing = reserve.reserved(self._prefix.model) - arrays["keys"].shape[2]
+        if missing > 0:  # Growing it on the device would compile for its length.
+            for name in ("keys", "values"):  # [L, 1, S, K, D]
+                arrays[name] = np.pad(arrays[name], [(0, 0), (0, 0), (0, missing), (0, 0), (0, 0)])
         prefix = Prefix(self._prefix.model, self._prefix.prefill)  # A stream keeps the other.
         prefix.hold(caches.from_arrays(arrays, prefix.model), arrays["tokens"].tolist())
         self._prefix = prefix
         self._transcript.day = datetime.date.fromordinal(int(arrays["day"]))
 
-    def _request(self, question: list[Message], sampling: dict[str, Any]) -> Request:
-        model, transcript = self._prefix.model, self._transcript
-        end = transcript.end_of_turn(question)  # A base model's configs may not list it.
-        if end is not None and sampling.get("stop_tokens") is None:
-            sampling = sampling | {"stop_tokens": [*model.config.stop_tokens, end]}
-        request = Request.checked(model, transcript.tokenizer, **sampling)
-        return dataclasses.replace(request, joins=not transcript.is_chat)
-
     def _pieces(self, generation: Generation, question: list[Message]) -> Iterator[str]:
         """The turn enters the messages with its first piece."""
         (answer,) = generation._answers
-        reply, has_ended = None, False
+        reply: Message | None = None
+        has_ended = False
         try:
             while not has_ended and not generation._is_closed:
                 has_ended = next(generation, None) is None
@@ -190,3 +210,14 @@ class Conversation:
         """An answer that is still being read goes on from its cache, and all else takes a copy."""
         if self._streaming is not None and self._prefix._generation is self._streaming:
             self._prefix = self._prefix.copy()
+
+
+def request_for(
+    model: Llama, transcript: Transcript, question: list[Message], **settings: Unpack[Settings]
+) -> Request:
+    """The checked settings of a question. By default its answer also ends where a turn does."""
+    end_of_turn = transcript.end_of_turn(question)  # A base model's configs may not list it.
+    if end_of_turn is not None and settings.get("stop_tokens") is None:
+        settings["stop_tokens"] = [*model.config.stop_tokens, end_of_turn]
+    request = Request.checked(model, transcript.tokenizer, **settings)
+    return dataclasses.replace(request, joins=not transcript.is_chat)

@@ -14,7 +14,7 @@ from anchor_jax.models.decoder import long_rope
 from anchor_jax.models.decoder.experts import Experts
 from anchor_jax.models.runtime import cache as caches
 from anchor_jax.models.runtime import prompts
-from anchor_jax.models.runtime.generation import decode_step
+from anchor_jax.models.runtime.decoding import decode_step
 from anchor_jax.models.runtime.sampling import Sampling
 from anchor_jax.system import progress
 

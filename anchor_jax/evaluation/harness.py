@@ -28,7 +28,7 @@ from anchor_jax.models.config import token_ids
 from anchor_jax.models.runtime import generation_config as generating
 from anchor_jax.models.runtime import prompts
 from anchor_jax.models.runtime.answer import checked_stops
-from anchor_jax.models.runtime.generation import Request
+from anchor_jax.models.runtime.request import Request
 from anchor_jax.models.runtime.scoring import Scorer
 from anchor_jax.system import progress
 

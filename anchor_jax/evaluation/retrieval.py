@@ -10,7 +10,8 @@ from anchor_jax.evaluation.answerer import Answerer
 from anchor_jax.evaluation.cases import Case, Summary, summary
 from anchor_jax.evaluation.store import Store
 from anchor_jax.models import Llama, Tokenizer
-from anchor_jax.models.runtime.generation import Request, finished
+from anchor_jax.models.runtime.generation import finished
+from anchor_jax.models.runtime.request import Request
 from anchor_jax.system import progress
 
 

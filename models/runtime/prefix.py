@@ -9,16 +9,16 @@ import numpy as np
 
 from anchor_jax.cache.kv_cache import KVCache
 from anchor_jax.models.calibration import config_of
-from anchor_jax.models.runtime import cache as caches
-from anchor_jax.models.runtime import prompts
-from anchor_jax.models.runtime.generation import Generation, Request
+from anchor_jax.models.runtime import prompts, reserve
+from anchor_jax.models.runtime.generation import Generation, Prompt, started
 from anchor_jax.models.runtime.llama import Llama
 from anchor_jax.models.runtime.prefill import Prefill
+from anchor_jax.models.runtime.request import Request
 from anchor_jax.pallas_kernels.blocks import BLOCK
 from anchor_jax.system.processes import uninterrupted
 
 
-def common_start(first: Sequence[int], second: Sequence[int]) -> int:
+def common_start(first: Prompt, second: Prompt) -> int:
     """How many tokens two prompts start with alike."""
     length = min(len(first), len(second))
     differs = np.append(np.asarray(first[:length]) != np.asarray(second[:length]), True)
@@ -26,6 +26,7 @@ def common_start(first: Sequence[int], second: Sequence[int]) -> int:
 
 
 def group_of(model: Llama) -> int:
+    """The rows of a group. A dense model has no groups, and takes the default's."""
     return BLOCK * (4 if model.attention is None else config_of(model.attention).step)
 
 
@@ -47,7 +48,8 @@ class Prefix:
     """
 
     def __init__(self, model: Llama, prefill: Prefill = Prefill()) -> None:  # noqa: B008 (frozen)
-        self.model, self.prefill = model, prefill
+        self.model = model
+        self.prefill = prefill
         self.cache: KVCache | None = None
         self._tokens: list[int] = []
         self._generation: Generation | None = None
@@ -61,10 +63,13 @@ class Prefix:
         return self._given()[: int(np.asarray(self.cache.lengths)[0])]
 
     def hold(self, cache: KVCache | None, tokens: list[int], stale_from: int | None = None) -> None:
+        """Takes a cache of `tokens`, or of their start, in place of its own."""
         with uninterrupted():
             if self._generation is not None:
                 self._generation._release()
-            self.cache, self._tokens, self._generation = cache, tokens, None
+            self.cache = cache
+            self._tokens = tokens
+            self._generation = None
             self._stale_from = stale_from
 
     def copy(self) -> "Prefix":
@@ -82,41 +87,33 @@ class Prefix:
         return len(self.tokens)
 
     def read(self, tokens: Sequence[int], spare: int = 0) -> None:
-        """Makes the cache hold `tokens`, which a prompt will go on from."""
+        """Makes the cache hold `tokens`, which a prompt will go on from, and `spare` more."""
         if rest := self._rest(tokens, len(tokens)):
-            run = dataclasses.replace(self._run(), is_whole=False, spare=spare)
-            run(self.model, *prompts.aligned(self.model.config, [rest], None), self.cache)
+            prefill = dataclasses.replace(self._keeping_prefill(), is_whole=False, spare=spare)
+            prefill = reserve.fitted(prefill, self.model, len(tokens))
+            ids, counts = prompts.aligned(self.model.config, [rest], None)
+            prefill(self.model, ids, counts, self.cache)
 
     def generate(self, prompt: Sequence[int], request: Request) -> Generation:
-        rest = self._rest(prompt, len(prompt) - 1)
-        given = (*prompts.aligned(self.model.config, [rest], None), self.cache)
-        self._generation = Generation(self.model, request, self._run(), given, prompt)
+        """Prefills what the cache lacks of `prompt`. The generation before must not step again."""
+        rest = self._rest(prompt, len(prompt) - 1)  # The last token always runs, for its logits.
+        cached = prompt[: len(prompt) - len(rest)]
+        ids, counts = prompts.aligned(self.model.config, [rest], None)  # [1, T] and [1]
+        self._generation = started(
+            self.model, request, self._keeping_prefill(), ids, counts, self.cache, cached
+        )
         return self._generation
 
-    def generate_each(self, batch: Sequence[Sequence[int]], request: Request) -> Generation:
-        """From copies of the cache, which is left with what the prompts share."""
-        longest = max(map(len, batch))
-        prompts.check_fits(self.model.config, longest)
-        shared = min(common_start(batch[0], x[:-1]) for x in batch)
-        self.read(batch[0][:shared], spare=longest - shared + request.max_new_tokens)
-        ids, mask = np.zeros((2, len(batch), longest - shared), np.int64)
-        for row, prompt in enumerate(batch):
-            ids[row, : len(prompt) - shared], mask[row, : len(prompt) - shared] = prompt[shared:], 1
-        copies = self.cache and caches.repeated(self.cache, len(batch))
-        given = (*prompts.aligned(self.model.config, ids, mask), copies)
-        return Generation(self.model, request, self.prefill, given, batch[0][:shared])
-
     def _rest(self, tokens: Sequence[int], most: int) -> list[int]:
-        """Cuts the cache to what it shares with `tokens`, and returns those left to run."""
+        """Cuts the cache to what it shares with the first `most` of `tokens`. Returns the rest."""
         prompts.check_fits(self.model.config, len(tokens))
-        shared = common_start(self.tokens, tokens[:most])
+        kept = common_start(self.tokens, tokens[:most])
         stale_from = self._stale_under(tokens)
-        self.hold(
-            self.cache.truncate(shared) if self.cache and shared else None,
-            list(tokens),
-            stale_from if stale_from is not None and stale_from < shared else None,
-        )
-        return self._tokens[shared:]
+        if stale_from is not None and stale_from >= kept:
+            stale_from = None  # The stale rows go too.
+        cache = self.cache.truncate(kept) if self.cache and kept else None
+        self.hold(cache, list(tokens), stale_from)
+        return self._tokens[kept:]
 
     def _stale_under(self, tokens: Sequence[int]) -> int | None:
         """The first row that would be stale if `tokens` took the place of those given so far."""
@@ -131,5 +128,6 @@ class Prefix:
         """The latest prompt, whether or not all of it has run, and its answer so far."""
         return [*self._tokens, *(self._generation.tokens[0] if self._generation else [])]
 
-    def _run(self) -> Prefill:
+    def _keeping_prefill(self) -> Prefill:
+        """Each pass and each step consumes the cache, so each hands over the new one at once."""
         return dataclasses.replace(self.prefill, keep=functools.partial(setattr, self, "cache"))

@@ -5,7 +5,8 @@ from absl.testing import absltest, parameterized
 from anchor_jax import AnchorConfig
 from anchor_jax.evaluation.answerer import Answerer
 from anchor_jax.models import Llama, generate
-from anchor_jax.models.runtime.generation import Request, finished
+from anchor_jax.models.runtime.generation import finished
+from anchor_jax.models.runtime.request import Request
 from anchor_jax.models.runtime.prefill import Prefill
 from tests import support
 

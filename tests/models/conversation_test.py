@@ -13,7 +13,8 @@ from absl.testing import absltest, parameterized
 
 from anchor_jax import AnchorConfig
 from anchor_jax.models import Conversation, Llama, Tokenizer, generate
-from anchor_jax.models.runtime import generation, prefill
+from anchor_jax.models.runtime import decoding, generation, prefill
+from anchor_jax.models.runtime.request import Request
 from anchor_jax.models.runtime.answer import Answer
 from tests import support
 from tests.models import messages_test, tokenizer_test
@@ -175,7 +176,7 @@ class ConversationTest(parameterized.TestCase):
         self.addCleanup(
             signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler)
         )
-        for module, name in ((prefill, "prefill_step"), (generation, "decode_step")):
+        for module, name in ((prefill, "prefill_step"), (decoding, "decode_step")):
             chat, step, calls = self.start(), getattr(module, name), []
 
             def interrupted(*arguments, step=step, calls=calls):
@@ -216,7 +217,7 @@ class ConversationTest(parameterized.TestCase):
         self.assertEqual(later.prefill(), 0)
 
     def test_a_special_token_can_be_a_stop_string(self):
-        request = generation.Request.checked(tiny(), tokenizer(), stop_strings=["<|start|>", "a"])
+        request = Request.checked(tiny(), tokenizer(), stop_strings=["<|start|>", "a"])
         self.assertEqual(request.stop_tokens, [257, 256])
 
     def test_what_may_start_a_stop_string_is_held_back(self):

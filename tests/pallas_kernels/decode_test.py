@@ -19,7 +19,7 @@ from anchor_jax.core.scoring import Scoring
 from anchor_jax.models import KVCache, Llama, parallel
 from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.runtime import cache
-from anchor_jax.models.runtime.generation import decode_step
+from anchor_jax.models.runtime.decoding import decode_step
 from anchor_jax.models.runtime.prefill import prefill_step
 from anchor_jax.models.runtime.sampling import Sampling
 from anchor_jax.models.weights import checkpoint

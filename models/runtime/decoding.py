@@ -1,0 +1,178 @@
+"""The device's half of generation: a cache, and the step that takes a token and chooses the next.
+
+A *slot* is a place on the batch axis. It holds one of the caller's sequences, or nothing.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh
+
+from anchor_jax.cache.kv_cache import KVCache
+from anchor_jax.models import parallel
+from anchor_jax.models.runtime import cache as caches
+from anchor_jax.models.runtime.llama import Llama
+from anchor_jax.models.runtime.prefill import Prefill, prefill_step
+from anchor_jax.models.runtime.sampling import Chosen, Sampling, sample
+from anchor_jax.system.processes import uninterrupted
+
+
+class Decoding:
+    """Goes on from prefilled prompts, a token at a time.
+
+    Its caller reads a sequence's `chosen` token, and `accept`s it unless the sequence ends there.
+    `feed` then puts the accepted tokens in the cache, and chooses the ones after them.
+
+    Args:
+        prefill: What ran the prompts. Its `keep` gets each new cache.
+        logits: float32 [B, V], after the prompts.
+        cache: Of the prompts, with room for the answers. It is consumed.
+        prompts: Their tokens, which get the repetition penalty. Any further slots are empty.
+    """
+
+    def __init__(
+        self,
+        model: Llama,
+        sampling: Sampling,
+        prefill: Prefill,
+        logits: jax.Array | np.ndarray,
+        cache: KVCache,
+        prompts: Sequence[Sequence[int] | np.ndarray],
+    ) -> None:
+        self.cache = cache
+        self._model = model
+        self._dense = model.with_attention(None)  # So that every setting shares the step's compile.
+        self._sampling = sampling
+        self._prefill = prefill
+        self._step = 0
+        self._slots = {sequence: sequence for sequence in range(len(prompts))}
+
+        # On the host, by slot.
+        self._lengths = np.array(cache.lengths)  # int32 [B]
+        self._is_unfed = np.zeros(len(logits), bool)  # [B]: the cache lacks its accepted token.
+        self._seen = np.zeros(logits.shape, bool)  # [B, V]: in the prompt, or accepted.
+        for slot, prompt in enumerate(prompts):
+            self._seen[slot, np.asarray(prompt)] = True
+        self._chosen = jax.device_get(sample(logits, sampling, self._step, self._seen))
+
+    @property
+    def batch_size(self) -> int:
+        return len(self._lengths)
+
+    def chosen(self, sequence: int) -> tuple[int, float]:
+        """Its next token, and that token's log-probability."""
+        slot = self._slots[sequence]
+        token = int(self._chosen.tokens[slot])
+        if token < 0:
+            raise FloatingPointError(f"the model's logits are not finite in {self._model.dtype}")
+        return token, float(self._chosen.logprobs[slot])
+
+    def accept(self, sequence: int) -> bool:
+        """Makes the next `feed` take its chosen token. False if the context has no room for it."""
+        slot = self._slots[sequence]
+        self._seen[slot, self._chosen.tokens[slot]] = True
+        self._is_unfed[slot] = self._lengths[slot] < self._model.config.max_position_embeddings
+        return bool(self._is_unfed[slot])
+
+    def forget_accepted(self) -> None:
+        self._is_unfed[:] = False
+
+    def feed(self) -> None:
+        """One step, if any token is waiting. Ctrl-C comes after it, so that no cache is lost."""
+        if not self._is_unfed.any():
+            return
+        with uninterrupted():
+            counts = self._is_unfed.astype(np.int32)  # [B], 1 or 0
+            chosen, self.cache = self._run(self._chosen.tokens.clip(0), counts)
+            self._prefill.keep(self.cache)
+            self._chosen = jax.device_get(chosen)
+            self._step += 1
+            self._lengths += counts
+            self._is_unfed[:] = False
+
+    def keep_only(self, sequences: Sequence[int], batch_size: int) -> None:
+        """Moves those that go on into a smaller batch, whose steps cost less."""
+        model = self._model
+        old_slots = [self._slots[sequence] for sequence in sequences]
+        smaller = empty_cache(model, batch_size, self.cache.capacity)
+        for slot, old_slot in enumerate(old_slots):
+            smaller = with_sequence(smaller, slot, self.cache, old_slot, model.mesh)
+
+        def moved(by_old_slot: np.ndarray) -> np.ndarray:
+            by_slot = np.zeros((batch_size, *by_old_slot.shape[1:]), by_old_slot.dtype)
+            by_slot[: len(old_slots)] = by_old_slot[old_slots]
+            return by_slot
+
+        self.cache = smaller
+        self._slots = {sequence: slot for slot, sequence in enumerate(sequences)}
+        self._lengths = moved(self._lengths)
+        self._is_unfed = moved(self._is_unfed)
+        self._seen = moved(self._seen)
+        self._chosen = jax.tree.map(moved, self._chosen)
+        self._sampling = self._sampling._replace(seed=moved(np.asarray(self._sampling.seed)))
+
+    def _run(self, tokens: np.ndarray, counts: np.ndarray) -> tuple[Chosen, KVCache]:
+        step = self._step + 1
+        crosses_switch = (self._lengths[self._is_unfed] == self._model.config.rope.switch).any()
+        if not crosses_switch:
+            return decode_step(
+                self._dense, tokens, counts, self.cache, self._sampling, step, self._seen
+            )
+        # LongRoPE now rotates the whole sequence differently, and a prefill runs it again.
+        again = dataclasses.replace(self._prefill, spare=0, progress=None)
+        logits, cache = again(self._model, tokens[:, None], counts, self.cache)
+        return sample(logits, self._sampling, step, self._seen), cache
+
+
+@functools.partial(jax.jit, donate_argnames="cache")
+def decode_step(
+    model: Llama,
+    tokens: jax.Array,  # int32 [B]
+    counts: jax.Array,  # int32 [B]: 1 where the token is real, else 0.
+    cache: KVCache,
+    sampling: Sampling,
+    step: int,
+    seen: jax.Array | None = None,  # bool [B, V]
+) -> tuple[Chosen, KVCache]:
+    """Writes the tokens into the cache, in place, and chooses the next ones."""
+    logits, cache = prefill_step(model, tokens[:, None], counts, cache, "decode")  # [B, V]
+    return sample(logits, sampling, step, seen), cache
+
+
+def empty_cache(model: Llama, batch_size: int, capacity: int) -> KVCache:
+    """Placed as a pass's results are, so that a step compiles once for both."""
+    cache = caches.empty(model.config, batch_size, capacity, model.dtype, model.mesh)
+    weight = model.embed_tokens.get_value()
+    is_pinned = model.mesh is None and isinstance(weight, jax.Array) and weight.committed
+    return jax.device_put(cache, weight.sharding) if is_pinned else cache
+
+
+@functools.partial(jax.jit, static_argnames="mesh", donate_argnames="batch")
+def with_sequence(
+    batch: KVCache, slot: int, source: KVCache, source_slot: int, mesh: Mesh | None
+) -> KVCache:
+    """Copies one sequence into `batch`, in place. It must fit.
+
+    Capacities may differ, unless the mesh splits the tokens: a device's share follows from them.
+    """
+
+    def on_one_device(batch: KVCache, slot: int, source: KVCache, source_slot: int) -> KVCache:
+        def copied(into: jax.Array, array: jax.Array, axis: int = 0) -> jax.Array:
+            sequence = lax.dynamic_index_in_dim(array, source_slot, axis)
+            return lax.dynamic_update_index_in_dim(into, sequence, slot, axis)
+
+        # Keys and values are [L, B, capacity, K, D], and all else is [B, ...].
+        return KVCache(
+            copied(batch.keys, source.keys[:, :, : batch.capacity], axis=1),
+            copied(batch.values, source.values[:, :, : batch.capacity], axis=1),
+            copied(batch.lengths, source.lengths),
+            jax.tree.map(copied, batch._history, source._history),
+        )
+
+    specs = parallel.cache_specs(mesh)
+    on_mesh = parallel.on_shards(on_one_device, mesh, (specs, jax.P(), specs, jax.P()), specs)
+    return on_mesh(batch, slot, source, source_slot)
