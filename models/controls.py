@@ -74,9 +74,9 @@ class Controls:
 
     def rendered(
         self,
-        render: Callable[[list[Message], dict[str, Any]], str],
+        render: Callable[[list[Message], dict[str, object]], str],
         messages: list[Message],
-        variables: Mapping[str, Any],
+        variables: Mapping[str, object],
     ) -> str:
         """A template's text for `encode`.
 
@@ -92,7 +92,8 @@ class Controls:
             }
             return render([self._message(x, pattern) for x in messages], given)
 
-        faithful, guarded = hiding(self._start), hiding(self._bracket)
+        faithful = hiding(self._start)
+        guarded = hiding(self._bracket)
         is_safe = self._control.findall(faithful) == self._control.findall(guarded)
         text = self._control.sub(lambda x: self._aliases[x[0]], faithful if is_safe else guarded)
         return re.sub(rf"\({self._secret}:(\d+)\)", lambda x: chr(int(x[1])), text)
@@ -117,7 +118,7 @@ class Controls:
             hidden["content"] = self._hidden(message["content"], pattern, message.get(QUOTED) or {})
         return hidden
 
-    def _hidden(self, value: Any, pattern: re.Pattern[str], quoted: Quoted | None = None) -> Any:
+    def _hidden(self, value: object, pattern: re.Pattern[str], quoted: Quoted | None = None) -> Any:
         """With a placeholder for each character that `pattern` matches, in every string.
 
         An assistant's content comes with `quoted`, and keeps the rest of its markup.
@@ -168,7 +169,9 @@ def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
 
 
-def _like(token: Any, content: str, special: bool = False) -> tokenizers.AddedToken:
+def _like(
+    token: tokenizers.AddedToken, content: str, special: bool = False
+) -> tokenizers.AddedToken:
     return tokenizers.AddedToken(
         content,
         lstrip=token.lstrip,

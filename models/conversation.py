@@ -17,10 +17,10 @@ from anchor_jax.models.messages import Message, Messages
 from anchor_jax.models.runtime import reserve
 from anchor_jax.models.runtime.batching import Batcher, in_order, seeds_for
 from anchor_jax.models.runtime.generation import Generation
-from anchor_jax.models.runtime.request import Request, Settings
 from anchor_jax.models.runtime.llama import Llama
 from anchor_jax.models.runtime.prefill import Prefill
 from anchor_jax.models.runtime.prefix import Prefix, common_start
+from anchor_jax.models.runtime.request import Request, Settings
 from anchor_jax.models.tokenizer import Tokenizer
 from anchor_jax.models.transcript import Transcript
 

@@ -4,7 +4,7 @@ import collections
 import itertools
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from anchor_jax.models.messages import checked, text_of
 
@@ -15,10 +15,10 @@ _WORD = re.compile(r"[^\W\u2e80-\ud7ff]+|\S")
 class _Holder(NamedTuple):
     """The message that had the document when the messages were last seen."""
 
-    message: Any  # The object itself, which shows an edit even once it has left the list.
+    message: object  # The object itself, which shows an edit even once it has left the list.
     before: str  # Its text around the document.
     after: str
-    following: Sequence[Any]  # The message after it, if there was one.
+    following: Sequence[object]  # The message after it, if there was one.
     other_texts: frozenset[str]
 
 
@@ -27,12 +27,12 @@ class Document:
         self._text = text.rstrip()
         self._holder: _Holder | None = None
 
-    def opening(self, messages: Sequence[Any]) -> str:
+    def opening(self, messages: Sequence[object]) -> str:
         """What goes before the next question: the document, unless a message holds it."""
         self.follow(messages)
         return f"{self._text}\n\n" if self._text and self._holder is None else ""
 
-    def follow(self, messages: Sequence[Any]) -> None:
+    def follow(self, messages: Sequence[object]) -> None:
         """Finds the message that holds the document, and takes over any edits to it."""
         holder = self._found_in(messages)
         if holder is None and self._holder is not None:
@@ -41,7 +41,7 @@ class Document:
             holder = self._found_in(messages)
         self._holder = holder
 
-    def _found_in(self, messages: Sequence[Any]) -> _Holder | None:
+    def _found_in(self, messages: Sequence[object]) -> _Holder | None:
         copies = checked(messages)
         texts = [text_of(x) for x in copies]
         for at, text in enumerate(texts):
@@ -51,7 +51,7 @@ class Document:
                 return _Holder(messages[at], before, after, messages[at + 1 : at + 2], others)
         return None
 
-    def _successor(self, holder: _Holder, messages: Sequence[Any]) -> Any:
+    def _successor(self, holder: _Holder, messages: Sequence[object]) -> object:
         """The holder's message, or a new one that has replaced it.
 
         That is one with the same message after it, or with half of its pairs of words.

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 type Message = dict[str, Any]
-type Messages = Iterable[Any]  # Of mappings, dataclasses or pydantic models.
+type Messages = Iterable[object]  # Of mappings, dataclasses or pydantic models.
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> Any:
     """A copy in dicts, lists and tuples, so that every string in it can be reached."""
     if isinstance(value, Mapping):
         return {name: plain(x) for name, x in value.items()}
@@ -18,8 +18,8 @@ def plain(value: Any) -> Any:
         return tuple(plain(x) for x in value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {x.name: plain(getattr(value, x.name)) for x in dataclasses.fields(value)}
-    if callable(getattr(value, "model_dump", None)):
-        return plain(value.model_dump())
+    if callable(model_dump := getattr(value, "model_dump", None)):
+        return plain(model_dump())
     return value
 
 
@@ -46,13 +46,13 @@ def is_only_text(message: Message) -> bool:
     return not message.get("tool_calls") and None not in map(_text_in, _parts_of(message))
 
 
-def _parts_of(message: Message) -> list[Any]:
+def _parts_of(message: Message) -> list[object]:
     content = message.get("content")
     if content is None:
         return []
     return list(content) if isinstance(content, list | tuple) else [content]
 
 
-def _text_in(part: Any) -> str | None:
+def _text_in(part: object) -> str | None:
     text = part.get("text") if isinstance(part, dict) else part
     return text if isinstance(text, str) else None

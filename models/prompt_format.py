@@ -3,7 +3,6 @@
 import dataclasses
 import datetime
 from collections.abc import Mapping
-from typing import Any
 
 SECTION = "anchor_jax"  # Of tokenizer_config.json.
 _VERSION = 1
@@ -14,11 +13,11 @@ class PromptFormat:
     """The defaults are those of a checkpoint that `tune` did not write."""
 
     raw: bool = False
-    variables: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Of the chat template.
+    variables: Mapping[str, object] = dataclasses.field(default_factory=dict)  # The template's.
     day: datetime.date | None = None  # For a template that prints the date.
 
     @classmethod
-    def from_json(cls, section: Any) -> "PromptFormat":
+    def from_json(cls, section: object) -> "PromptFormat":
         match section:
             case None:
                 return cls()
@@ -34,7 +33,7 @@ class PromptFormat:
             f"template_variables and day, got {section}"
         )
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         return {
             "format": _VERSION,
             "raw": self.raw,

@@ -3,7 +3,6 @@
 import copy
 import datetime
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 from anchor_jax.models import tokenizer as tokenizing
 from anchor_jax.models.controls import QUOTED
@@ -24,7 +23,7 @@ class Transcript:
         *,
         document: str | None = None,
         raw: bool | None = None,
-        variables: Mapping[str, Any] | None = None,
+        variables: Mapping[str, object] | None = None,
     ) -> None:
         self.tokenizer = tokenizer
         self.messages: list[Message] = checked(messages)
@@ -62,6 +61,7 @@ class Transcript:
         return [{"role": "user", "content": opening + text}]
 
     def prompt(self, question: list[Message]) -> list[int]:
+        """The tokens of all the messages and of the question, up to where the answer starts."""
         tokens = self._tokens(question)
         if len(tokens) > self._context:
             cure = "drop earlier turns" if len(self.messages) > 1 else "use less text"
@@ -75,10 +75,12 @@ class Transcript:
         """The tokens that the next prompt starts with, whatever its question."""
         if self._awaits_answer() and not self._document.opening(self.messages):
             return self._tokens([])[:-1][: self._context]  # The last is run for its logits.
+        # Two questions that have no token in common show where any question starts.
         first, second = (self._tokens(self.question(text)) for text in ("A", "1"))
         return first[: min(common_start(first, second), self._context)]
 
     def end_of_turn(self, question: list[Message]) -> int | None:
+        """The token with which the template ends an answer, if it has one."""
         if not self.is_chat:
             return None
         return tokenizing.end_of_turn(self.tokenizer, [*self.messages, *question], self._variables)
@@ -98,7 +100,7 @@ class Transcript:
             answer[QUOTED] = quoted
         answer["content"] = text
 
-    def _is_answer(self, message: Any) -> bool:
+    def _is_answer(self, message: object) -> bool:
         return any(message is x for x in self._answers)
 
     def _awaits_answer(self) -> bool:
@@ -112,7 +114,7 @@ class Transcript:
         variables = tokenizing.on_day(self.day) | self._variables
         return tokenizing.encode_chat(self.tokenizer, messages, variables)
 
-    def _joined(self, messages: Sequence[Any]) -> str:
+    def _joined(self, messages: Sequence[object]) -> str:
         """With blank lines between them. The model's own text goes on from its prompt."""
         pieces = []
         for at, message in enumerate(checked(messages)):

@@ -3,9 +3,9 @@
 from anchor_jax.models import Llama
 from anchor_jax.models.runtime import prompts
 from anchor_jax.models.runtime.generation import Generation
-from anchor_jax.models.runtime.request import Request
 from anchor_jax.models.runtime.prefill import Prefill
 from anchor_jax.models.runtime.prefix import Prefix, body_of, chunk_for, common_start
+from anchor_jax.models.runtime.request import Request
 
 
 def capacity_for(model: Llama, prompt: list[int], request: Request) -> int:

@@ -106,14 +106,14 @@ def most_slots(model: Llama, capacity: int, chunk_size: int | None, free_bytes: 
     head_bytes = config.head_dim * model.dtype.itemsize
     token_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * head_bytes // devices
 
-    # One prompt's prefill stands beside the batch: its own cache, and a layer's float32 activations.
+    # One prompt's prefill stands beside the batch: its cache, and a layer's float32 activations.
     rows = max(min(capacity, chunk_size or capacity), PASS_ROWS)
     activations = 4 * rows * (8 * config.hidden_size + 3 * config.intermediate_size)
     prefill_bytes = token_bytes * max(capacity, reserve.reserved(model), PASS_ROWS) + activations
     # Half is left for the smaller batch that follows, for XLA's temporaries and for fragmentation.
     room = (free_bytes - prefill_bytes) // 2
 
-    # Once the cache is a few times the weights, a step mostly reads it, and more slots gain nothing.
+    # A step mostly reads a cache that is a few times the weights, so more slots gain little.
     weight_bytes = sum(weight.nbytes for weight in jax.tree.leaves(model)) // devices
     room = min(room, max(4 * weight_bytes, 2**30))
 

@@ -30,7 +30,7 @@ _HARMLESS = (
     *("return_dict_in_generate", "transformers_version", "_from_model_config"),
 )
 # Each with the values that change nothing, beside None.
-_REFUSED: dict[str, tuple[Any, ...]] = {
+_REFUSED: dict[str, tuple[object, ...]] = {
     "num_beams": (1,),
     "num_return_sequences": (1,),
     "guidance_scale": (1,),
@@ -62,7 +62,7 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
     ),
 }
 # Greedy decoding never reads these.
-_REFUSED_IN_SAMPLING: dict[str, tuple[Any, ...]] = {
+_REFUSED_IN_SAMPLING: dict[str, tuple[object, ...]] = {
     "min_p": (0,),
     "top_h": (0,),
     "typical_p": (1,),
@@ -87,12 +87,12 @@ def read(source: Source) -> dict[str, Any]:
     return fields_of(config.get("text_config") or {}) | fields_of(config)
 
 
-def fields_of(entries: Mapping[str, Any]) -> dict[str, Any]:
+def fields_of[T](entries: Mapping[str, T]) -> dict[str, T]:
     """Those that are set. transformers reads no other entry."""
     return {name: x for name, x in entries.items() if name in FIELDS and x is not None}
 
 
-def check_supported(fields: Mapping[str, Any], origin: str) -> None:
+def check_supported(fields: Mapping[str, object], origin: str) -> None:
     refused = _REFUSED | (_REFUSED_IN_SAMPLING if fields.get("do_sample") else {})
     for name, neutral in refused.items():
         if fields.get(name) not in (None, *neutral):

@@ -19,8 +19,15 @@ from anchor_jax.pallas_kernels.blocks import BLOCK
 
 
 class Score(NamedTuple):
-    logprobs: np.ndarray  # float32, one for each token of the continuation.
-    is_greedy: bool  # Whether every one of them was the likeliest.
+    """How likely one continuation is.
+
+    Attributes:
+        logprobs: float32, one for each token of the continuation.
+        is_greedy: Whether every one of them was the likeliest.
+    """
+
+    logprobs: np.ndarray
+    is_greedy: bool
 
 
 def score(
@@ -35,6 +42,14 @@ def score(
         yes, no = score(model, prompt, [[yes_token], [no_token]])
 
     The prompt is prefilled once. No token's score depends on a later token.
+
+    Args:
+        prompt: Its ids, at least one.
+        continuations: The ids of each.
+        chunk_size: As in `Llama.prefill`.
+
+    Returns:
+        A `Score` for each continuation.
     """
     scorer = Scorer(model, chunk_size)
     return [scorer.score(prompt, continuation) for continuation in continuations]

@@ -6,8 +6,8 @@ from anchor_jax import AnchorConfig
 from anchor_jax.evaluation.answerer import Answerer
 from anchor_jax.models import Llama, generate
 from anchor_jax.models.runtime.generation import finished
-from anchor_jax.models.runtime.request import Request
 from anchor_jax.models.runtime.prefill import Prefill
+from anchor_jax.models.runtime.request import Request
 from tests import support
 
 THETA, BUDGET = AnchorConfig(theta=4.0, step=1), AnchorConfig(budget=0.9, step=1, probes=0)

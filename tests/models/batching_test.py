@@ -28,8 +28,8 @@ def tokenizer():
 
 @functools.cache
 def sparse():
-    """Groups of one block, so that a prompt of 400 tokens has sparse rows before its last block."""
-    config, overrides = AnchorConfig(budget=0.05, step=1), {"max_position_embeddings": 512}
+    """Groups of one block, so that a prompt of 600 tokens has sparse rows before its last block."""
+    config, overrides = AnchorConfig(budget=0.05, step=1), {"max_position_embeddings": 1024}
     return Llama.from_pretrained(support.tiny_folder(), "float32", config, None, overrides)
 
 
@@ -48,7 +48,7 @@ class AloneTest(parameterized.TestCase):
         {}, {"temperature": 1.0, "top_k": 20, "seed": 5, "repetition_penalty": 1.5}
     )
     def test_as_sequences_end_and_their_batch_shrinks(self, **sampling):
-        # The context is 40, so the long prompts end early, and the last three go on in a batch of 4.
+        # The context is 40, so the long prompts end early, and the others go on in a batch of 4.
         prompts = prompts_of(3, 38, 31, 1, 40, 35, 9, 36)
         keep_only = decoding.Decoding.keep_only
         with mock.patch.object(
@@ -69,9 +69,9 @@ class AloneTest(parameterized.TestCase):
         self.assertContainsSubset(["stop_token", "stop_string"], done.reasons)
 
     def test_sparse_prompts_beside_short_ones(self):
-        done = self.assert_as_alone(sparse(), prompts_of(20, 490, 200, 450), max_new_tokens=4)
+        done = self.assert_as_alone(sparse(), prompts_of(250, 700, 200, 600), max_new_tokens=4)
         dense = sparse().with_attention(None)
-        (exact,) = generate(dense, prompts_of(20, 490)[1:], max_new_tokens=4, details=True).logprobs
+        (exact,) = generate(dense, prompts_of(250, 700)[1:], max_new_tokens=1, details=True).logprobs
         self.assertGreater(abs(done.logprobs[1][0] - exact[0]), 1e-3)
 
     def test_on_both_sides_of_longropes_switch(self):
@@ -177,24 +177,25 @@ class WarmUpTest(absltest.TestCase):
         self.assertEqual(reports, [(done, total) for done in range(total + 1)])
 
         path, answers = support.scratch(self) / "cache", []
-        prompts = prompts_of(1, 17, 64, 65, 128, 129, 256, 257, 500)
+        stored = Conversation(model, tokenizer(), document="tide " * 56)
+        stored.save_cache(path)  # Hashing the weights compiles their slices, and is no question.
+        prompts = prompts_of(1, 17, 64, 65, 128, 129, 240, 257, 500)
         with support.compiles() as compiles:
             for seed, prompt in enumerate(prompts):
-                generate(model, [prompt], max_new_tokens=8, temperature=seed % 2, seed=seed)
+                options = {"max_new_tokens": 8, "temperature": seed % 2, "seed": seed}
+                answers.append(generate(model, [prompt], **options))
             for document, lengths in ((None, (1, 70, 190, 5)), ("tide " * 4, (2, 300, 9))):
                 chat = Conversation(model, tokenizer(), document=document)
                 chat.prefill()
                 for length in lengths:
                     chat.ask("?" * length, max_new_tokens=3, temperature=0.7, top_p=0.9)
-            chat = Conversation(model, tokenizer(), document="tide " * 56)
-            chat.save_cache(path)
-            chat.load_cache(path)
+            stored.load_cache(path)
             for length in (3, 50, 110, 190):
-                answers.append(chat.fork().ask("?" * length, max_new_tokens=8))
+                stored.fork().ask("?" * length, max_new_tokens=8)
         self.assertEmpty(compiles)
 
-        cold = Conversation(sparse(), tokenizer(), document="tide " * 56)
-        self.assertEqual(cold.fork().ask("?" * 190, max_new_tokens=8), answers[-1])
+        # The reserved capacity changes no answer.
+        self.assertEqual(answers[6], generate(sparse(), prompts[6:7], max_new_tokens=8))
 
     def test_batches_in_chunks_compile_nothing(self):
         model = self.own_model(generation_test.tiny())

@@ -14,8 +14,8 @@ from absl.testing import absltest, parameterized
 from anchor_jax import AnchorConfig
 from anchor_jax.models import Conversation, Llama, Tokenizer, generate
 from anchor_jax.models.runtime import decoding, generation, prefill
-from anchor_jax.models.runtime.request import Request
 from anchor_jax.models.runtime.answer import Answer
+from anchor_jax.models.runtime.request import Request
 from tests import support
 from tests.models import messages_test, tokenizer_test
 
