@@ -65,17 +65,6 @@ def placed(cache: KVCache, mesh: Mesh | None) -> KVCache:
     return jax.tree.map(put, parallel.cache_specs(mesh), cache)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def repeated(cache: KVCache, count: int) -> KVCache:
-    """Copies of one sequence, as a batch."""
-    return KVCache(
-        keys=jnp.concatenate([cache.keys] * count, axis=1),
-        values=jnp.concatenate([cache.values] * count, axis=1),
-        lengths=jnp.concatenate([cache.lengths] * count),
-        _history=jax.tree.map(lambda x: jnp.concatenate([x] * count), cache._history),
-    )
-
-
 def grown(cache: KVCache, capacity: int, mesh: Mesh | None) -> KVCache:
     """Consumes `cache`, an array at a time, so that the two never stand whole side by side."""
 
