@@ -140,19 +140,22 @@ class ModelTest(parameterized.TestCase):
         want, _ = model.prefill(tokens)
         np.testing.assert_allclose(model(tokens, lookahead=True)[:, -1], want, atol=1e-4)
 
-    @parameterized.parameters(None, 256)
-    def test_scores(self, chunk_size):
+    @parameterized.parameters((None, (0, 2)), (256, (1, 3)))
+    def test_scores(self, chunk_size, cut_quarters):
+        """The future changes in each quarter in turn. The lengths are those of one compile."""
         for seed in range(4):
             random = np.random.default_rng(seed)
-            before, length = random.integers(400, 500), random.integers(400, 500)
+            before, length = random.integers(450, 500, size=2)
             position = random.integers(length * seed // 4, length * (seed + 1) // 4) + 1
             tokens = support.random_tokens(before + length, seed=seed)
             prompt, first = tokens[:before], tokens[before:]
-            futures = [first, with_another_end(first, position, seed + 100), first[:position]]
-            first, second, cut = score(tiny(), prompt, futures, chunk_size=chunk_size)
+            futures = [first, with_another_end(first, position, seed + 100)]
+            futures += [first[:position]] * (seed in cut_quarters)
+            first, second, *cuts = score(tiny(), prompt, futures, chunk_size=chunk_size)
             np.testing.assert_array_equal(first.logprobs[:position], second.logprobs[:position])
             # A shorter one runs in other shapes, so it rounds otherwise; but on the same stripes.
-            np.testing.assert_allclose(cut.logprobs, first.logprobs[:position], atol=1e-4)
+            for cut in cuts:
+                np.testing.assert_allclose(cut.logprobs, first.logprobs[:position], atol=1e-4)
 
     def test_past_long_ropes_switch_a_longer_continuation_keeps_the_stripes(self):
         rope = {"rope_type": "longrope", "short_factor": [1] * 4, "long_factor": [2] * 4}

@@ -171,6 +171,7 @@ def child_on_a_mock_gpu():
     run.lower = lambda *_: mock.Mock(compile=compile_it)
     verify._run, few_rows.attend_to_cache, selftest._start_on = run, decode, start
     selftest.HANG_SECONDS = 0.2 if trouble in ("hang", "slow compile") else 300
+    selftest.TOKENS = 900  # Enough for a group with candidates.
     selftest.main()
 
 

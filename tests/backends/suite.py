@@ -11,13 +11,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from anchor_jax import AnchorConfig, anchor_attention, backends, select_stripes
-from anchor_jax.testing.synthetic import striped_inputs
+from anchor_jax import AnchorConfig, anchor_attention, backends
+from anchor_jax.testing import reference, synthetic
 from anchor_jax.testing.verify import Tolerance, relative_error, verify
 
 KEYS, QUERIES = 1500, 230
 LAST = KEYS - QUERIES
-THETA = AnchorConfig(theta=8.2, step=2)
+THETA = AnchorConfig(theta=8.3, step=2)
+
+
+def striped_inputs(seed, shape, kv_heads, dtype, step=4):
+    """Rounded on the host, so that all dtypes share one compile."""
+    arrays = synthetic.striped_inputs(seed, shape, kv_heads, step=step)
+    return [np.asarray(x).astype(dtype) for x in arrays]
 
 
 def kernels(name):
@@ -117,7 +123,7 @@ class BackendSuite:
         self.assertLess(counts.max(), 1024 - 256)
 
     def test_variance_rule(self):
-        self.assert_sparse_over_several_tiles(self.verify(self.inputs(), self.with_theta(8.3)))
+        self.assert_sparse_over_several_tiles(self.verify(self.inputs()))
 
     def test_mean_rule(self):
         config = AnchorConfig(rule="mean", theta=8.3, step=3)
@@ -211,7 +217,7 @@ class BackendSuite:
 
     def test_batch_of_grouped_heads_with_their_own_offsets(self):
         query, key, value = striped_inputs(3, (2, 700, 4, self.head_dim), 2, self.dtype, 1)
-        query = jnp.stack([query[0, 660:], query[1, 500:540]])
+        query = np.stack([query[0, 660:], query[1, 500:540]])
         config = AnchorConfig(theta=6.0, step=1)
         verify(query, key, value, config, self.implementation, q_offset=[660, 500], fused=True)
 
@@ -260,9 +266,10 @@ class BackendSuite:
     def test_chunks_cut_on_group_boundaries_equal_one_pass(self):
         query, key, value = striped_inputs(4, (1, 640, 1, self.head_dim), 1, self.dtype, 1)
         config = AnchorConfig(theta=5.0, step=1)
-        stripes = select_stripes(query, key, config=config, implementation=self.implementation)
-        self.assertLess(stripes.density.max(), 0.9)
-        whole = self.attend(query, key, value, stripes=stripes)
+        head = reference.Head(query[0, :, 0], key[0, :, 0], 1, self.head_dim**-0.5)
+        stripes = head.select("variance", config.theta, None, 0)
+        self.assertLess(np.count_nonzero(stripes), (128 + 256) / 2)  # Half of the candidates.
+        whole = self.attend(query, key, value, config=config)
         chunk = jax.jit(
             lambda rows, offset: anchor_attention(
                 rows, key, value, config=config, q_offset=offset, implementation=self.implementation

@@ -1,6 +1,6 @@
 """What real decoders ask of the op: dense layers, a traced window, values of another size.
 
-The backends' own cases are in `backends/suite.py`, and those on a mesh in `sharding_test.py`.
+The cases on a mesh are in `sharding_test.py`. All is synthetic.
 """
 
 import functools
@@ -16,7 +16,6 @@ from anchor_jax import AnchorConfig, anchor_attention, select_stripes
 from anchor_jax.op import dense
 from anchor_jax.testing import assert_matches_reference, reference, reference_attention
 from anchor_jax.testing.synthetic import striped_inputs
-from anchor_jax.testing.verify import verify
 from tests.backends import suite
 
 CONFIG = AnchorConfig(theta=5.0, step=1)
@@ -161,10 +160,14 @@ class InterpretedKernelsTest(absltest.TestCase):
     def test_a_traced_window_and_longer_values(self):
         query, key, value = striped_inputs(0, (1, 520, 1, 64), 1, jnp.bfloat16, 1)
         arrays = (query[:, 400:, :, :32], key[..., :32], value)
-        for window, is_sparse in ((150, False), (520, True)):
-            where = {"q_offset": [400], "local_window_size": np.array(window), "fused": True}
-            found = verify(*arrays, CONFIG, suite.kernels("mosaic_mma"), **where)
-            self.assertEqual(found.density.max() < 0.95, is_sparse)
+        where = {"config": CONFIG, "q_offset": 400}
+        kernels = suite.kernels("mosaic_mma")
+        op = jax.jit(functools.partial(anchor_attention, implementation=kernels, **where))
+        for window in (np.array(150), np.array(520)):
+            ours = functools.partial(op, local_window_size=window)
+            assert_matches_reference(ours, *arrays, local_window_size=window, **where)
+        with self.assertRaisesRegex(AssertionError, "the output is off"):  # It did drop keys.
+            assert_matches_reference(ours, *arrays, config=None, q_offset=400)
 
 
 if __name__ == "__main__":

@@ -45,9 +45,8 @@ class GradientTest(parameterized.TestCase):
             jax.nn.dot_product_attention, mask=(runs[:, :, None] == runs[:, None])[:, None]
         )
         with jax.default_matmul_precision("highest"):
-            got, want = (
-                jax.grad(loss, (1, 2, 3), has_aux=True)(x, *ARRAYS) for x in (ours, theirs)
-            )
+            slopes = jax.jit(jax.grad(loss, (1, 2, 3), has_aux=True), static_argnums=0)
+            got, want = (slopes(x, *ARRAYS) for x in (ours, theirs))
         assert_close(got, want)
 
     @parameterized.parameters(None, 6.0)
@@ -73,7 +72,7 @@ class GradientTest(parameterized.TestCase):
             return total
 
         random = np.random.default_rng(0)
-        for i, slope in enumerate(jax.grad(ours, range(4))(*given)):
+        for i, slope in enumerate(jax.jit(jax.grad(ours, range(4)))(*given)):
             way = random.normal(size=slope.shape)
             up, down = (
                 exact(
@@ -89,19 +88,18 @@ class GradientTest(parameterized.TestCase):
 
     def test_jit_vmap_scan_remat_and_given_stripes(self):
         slopes = functools.partial(jax.grad, argnums=(0, 1, 2))
-        want = slopes(sparse_loss)(*ARRAYS)
         stripes = select_stripes(*ARRAYS[:2], config=SPARSE, lookahead=False)
-        ways = {
-            "vmap": lambda *x: jax.vmap(sparse_loss)(*x).sum(),
-            "scan": lambda *x: jax.lax.scan(lambda s, y: (s + sparse_loss(*y), None), 0.0, x)[0],
-            "remat": jax.checkpoint(sparse_loss),
-            "stripes": lambda *x: loss_of(
-                *anchor_attention(*x, stripes=stripes, return_residual=True)
-            ),
-        }
-        for name, loss in ways.items():
-            with self.subTest(name):
-                assert_close(jax.jit(slopes(loss))(*ARRAYS), want)
+
+        def on_stripes(*arrays):
+            return loss_of(*anchor_attention(*arrays, stripes=stripes, return_residual=True))
+
+        def nested(*arrays):
+            """The mean of two layers that are alike, each a map over the sequences."""
+            layer = jax.checkpoint(lambda x: jax.vmap(sparse_loss)(*x).sum())
+            return jax.lax.map(layer, [jnp.stack([x, x]) for x in arrays]).mean()
+
+        want = jax.jit(slopes(on_stripes))(*ARRAYS)
+        assert_close(jax.jit(slopes(nested))(*ARRAYS), want)
         with jax.enable_x64():
             assert_close(jax.vmap(slopes(sparse_loss))(*ARRAYS), want)
 

@@ -9,7 +9,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
-from absl.testing import absltest, parameterized
+from absl.testing import absltest
 from jax.sharding import AxisType
 
 from anchor_jax import AnchorConfig, anchor_attention, backends, select_stripes
@@ -20,31 +20,46 @@ from anchor_jax.testing.synthetic import striped_inputs
 from tests import support
 
 CONFIG = AnchorConfig(theta=4.0, step=1)
+KINDS = ("Explicit", "Auto", "Named by jit", "Manual")
+SPEC = jax.P("data", None, "model", None)
 COLLECTIVES = r"all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
 
 
+def largest_error(got, want):
+    pairs = zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True)
+    return max(float(np.abs(np.asarray(x) - np.asarray(y)).max()) for x, y in pairs)
+
+
+def on_four():
+    """In one process, which traces the op and finds its results on one device only once."""
+    return {kind: op_on_four(kind) for kind in KINDS}, other_uses_on_four(), decoder_on_four()
+
+
+def mesh_for(kind):
+    axis_type = AxisType.Explicit if kind == "Explicit" else AxisType.Auto
+    return jax.make_mesh((2, 2), ("data", "model"), (axis_type,) * 2)
+
+
+def both_passes(query, key, value, lengths):
+    ids = jnp.arange(600)[None] > lengths[:, None] // 8
+    options = {"config": CONFIG, "query_seq_lengths": lengths, "segment_ids": ids}
+    density = select_stripes(query, key, **options).density
+    out, pull_back = jax.vjp(functools.partial(anchor_attention, **options), query, key, value)
+    return out, density, *pull_back(out)
+
+
 def op_on_four(kind):
-    mesh = jax.make_mesh(
-        (2, 2), ("data", "model"), (AxisType.Explicit if kind == "Explicit" else AxisType.Auto,) * 2
-    )
-    spec, lengths = jax.P("data", None, "model", None), np.array([600, 555])
-    arrays = striped_inputs(0, (2, 600, 4, 16), 2, jnp.float32, 1)
-
-    def op(query, key, value, lengths):
-        ids = jnp.arange(600)[None] > lengths[:, None] // 8
-        options = {"config": CONFIG, "query_seq_lengths": lengths, "segment_ids": ids}
-        density = select_stripes(query, key, **options).density
-        out, pull_back = jax.vjp(functools.partial(anchor_attention, **options), query, key, value)
-        return out, density, *pull_back(out)
-
-    want = op(*arrays, lengths)
+    mesh = mesh_for(kind)
+    arrays = striped_inputs(0, (2, 600, 4, 16), 2, step=1)
+    lengths = np.array([600, 555])
+    op = both_passes
     if kind == "Manual":
         specs = {
-            "in_specs": (spec,) * 3 + (jax.P("data"),),
-            "out_specs": (spec, jax.P("data", "model"), *[spec] * 3),
+            "in_specs": (SPEC,) * 3 + (jax.P("data"),),
+            "out_specs": (SPEC, jax.P("data", "model"), *[SPEC] * 3),
         }
         op = jax.shard_map(op, mesh=mesh, **specs)
-    placed = (*jax.device_put(arrays, jax.NamedSharding(mesh, spec)), lengths)
+    placed = (*jax.device_put(arrays, jax.NamedSharding(mesh, SPEC)), lengths)
     if kind == "Named by jit":  # While tracing, the arrays' types then show no mesh.
         jitted = jax.jit(op, in_shardings=(*(x.sharding for x in placed[:3]), None))
         compiled = jitted.lower(*arrays, lengths).compile()
@@ -52,25 +67,48 @@ def op_on_four(kind):
         compiled = jax.jit(op).lower(*placed).compile()
     got = compiled(*placed)
     return {
-        "error": max(
-            float(np.abs(np.asarray(a) - np.asarray(b)).max())
-            for a, b in zip(got, want, strict=True)
-        ),
+        "error": largest_error(got, jax.jit(both_passes)(*arrays, lengths)),
         "shard": list(got[0].addressable_shards[0].data.shape),
         "collectives": re.findall(COLLECTIVES, compiled.as_text()),
     }
 
 
+def decoder_on_four():
+    """The errors of a layer with a traced window and shorter values, and of a dense row of it."""
+    query, key, value = striped_inputs(0, (2, 600, 4, 16), 2, step=1)
+    arrays = (query, key, value[..., :8])
+
+    def layer(attention, query, key, value, window):
+        dense = {"config": None, "q_offset": 599, "local_window_size": window}
+        return (
+            attention(query, key, value, config=CONFIG, local_window_size=window, lookahead=True),
+            attention(query[:, -1:], key, value, **dense),
+        )
+
+    errors = []
+    for kind in ("Explicit", "Auto", "Manual"):
+        mesh = mesh_for(kind)
+        placed = jax.device_put(arrays, jax.NamedSharding(mesh, SPEC))
+        ours = functools.partial(layer, anchor_attention)
+        if kind == "Manual":
+            ours = jax.shard_map(ours, mesh=mesh, in_specs=(*[SPEC] * 3, jax.P()), out_specs=SPEC)
+        with jax.set_mesh(mesh):
+            slopes = jax.grad(lambda *x, f=ours: sum(out.sum() for out in f(*x)), (0, 1, 2))
+            traced = jax.eval_shape(slopes, *placed, 99)
+        assert [x.shape for x in traced] == [x.shape for x in arrays]
+        if kind == "Auto":  # The others give each device a call of its own, on whole arrays.
+            for window in (np.array(99), np.array(600)):
+                want = layer(reference_attention, *jax.device_get(arrays), window)
+                errors.append(largest_error(jax.jit(ours)(*placed, window), want))
+    return errors
+
+
 def other_uses_on_four():
     """The largest error of each, with more devices than it uses."""
-    arrays, op = (
-        striped_inputs(0, (2, 600, 4, 16), 2, step=1),
-        functools.partial(anchor_attention, config=CONFIG),
-    )
-    mesh, spec = (
-        jax.make_mesh((2, 2), ("data", "model"), (AxisType.Auto,) * 2),
-        jax.P("data", None, "model"),
-    )
+    arrays = striped_inputs(0, (2, 600, 4, 16), 2, step=1)
+    op = functools.partial(anchor_attention, config=CONFIG)
+    mesh = mesh_for("Auto")
+    spec = jax.P("data", None, "model")
     query, key, value = jax.device_put(arrays, jax.NamedSharding(mesh, spec))
     by_data = {"in_specs": jax.P("data"), "out_specs": jax.P("data"), "axis_names": {"data"}}
     results = (
@@ -94,7 +132,7 @@ def other_uses_on_four():
         for x in arrays
     ]
     jax.export.export(jax.jit(op), platforms=["cpu"])(*shapes)
-    return [float(np.abs(np.asarray(x) - np.asarray(op(*arrays))).max()) for x in results]
+    return [largest_error(x, op(*arrays)) for x in results]
 
 
 def _on_automatic_axes():
@@ -178,17 +216,20 @@ class CompilationCacheTest(absltest.TestCase):
         self.assertEqual(firsts, [*range(11), 0])
 
 
-class ShardingTest(parameterized.TestCase):
-    @parameterized.parameters("Explicit", "Auto", "Named by jit", "Manual")
-    def test_the_op_follows_its_inputs_with_no_communication(self, kind):
-        result = support.finish(support.start(op_on_four, kind, JAX_NUM_CPU_DEVICES="4"))[0]
-        self.assertLess(result["error"], 1e-5)
-        self.assertEqual(result["shard"], [1, 600, 2, 16])
-        self.assertEmpty(result["collectives"])
-
-    def test_vmap_some_manual_axes_one_device_and_export(self):
-        errors, _ = support.finish(support.start(other_uses_on_four, JAX_NUM_CPU_DEVICES="4"))
-        self.assertLess(max(errors), 1e-5)
+class ShardingTest(absltest.TestCase):
+    def test_on_four_devices(self):
+        (by_kind, other_uses, decoder), _ = support.finish(
+            support.start(on_four, JAX_NUM_CPU_DEVICES="4")
+        )
+        for kind in KINDS:
+            with self.subTest(f"the op follows its inputs with no communication: {kind}"):
+                self.assertLess(by_kind[kind]["error"], 1e-5)
+                self.assertEqual(by_kind[kind]["shard"], [1, 600, 2, 16])
+                self.assertEmpty(by_kind[kind]["collectives"])
+        with self.subTest("vmap, some manual axes, one device and export"):
+            self.assertLess(max(other_uses), 1e-5)
+        with self.subTest("a traced window, shorter values and dense attention"):
+            self.assertLess(max(decoder), 1e-4)
 
 
 if __name__ == "__main__":
