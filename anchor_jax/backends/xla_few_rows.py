@@ -14,6 +14,7 @@ from anchor_jax.core.scoring import Scoring
 
 # Keys in a tile. A CPU's should stay in its cache; a GPU pays for every turn of a loop.
 _CPU_TILE = 512
+_LEAST_CPU_TILE = 32
 _TILE = 32768
 
 
@@ -54,7 +55,8 @@ class _Rows:
 
     def over_needed_tiles(self) -> Softmax:
         """For a CPU: only the tiles that some row sees."""
-        width = min(self.reach, _CPU_TILE)
+        # A batch's tiles are narrower, so that they stay in the cache and end near its last key.
+        width = min(self.reach, max(_CPU_TILE // len(self.rows), _LEAST_CPU_TILE))
         if width == self.capacity:
             return self._add_tile(Softmax.empty(self.rows), 0, width)
 
