@@ -126,10 +126,11 @@ class ModelTest(parameterized.TestCase):
     def test_a_prompts_last_block_is_dense_and_is_counted(self, setting):
         logits, density = by_hand(setting, 128)
         self.assertGreater(np.abs(logits - by_hand(setting, 0)[0])[0, -1].max(), 0.01)
+        done = whole_prefill(tiny(setting), TOKENS[0])
+        assert_close(done.logits, logits[0, -1])
+        np.testing.assert_allclose(done.density, density, atol=1e-5)
         # The last block of 800 tokens lies in two of these chunks.
-        for chunk_size in (None, 256):
-            assert_close(tiny(setting).prefill(TOKENS, chunk_size=chunk_size)[0], logits[:, -1])
-        np.testing.assert_allclose(whole_prefill(tiny(setting), TOKENS[0])[1], density, atol=1e-5)
+        assert_close(tiny(setting).prefill(TOKENS, chunk_size=256)[0], logits[:, -1])
 
     def test_a_short_continuation_is_dense_also_beside_a_long_one(self):
         tokens = TOKENS.repeat(2, 0)
