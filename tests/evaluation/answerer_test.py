@@ -16,9 +16,9 @@ THETA, BUDGET = AnchorConfig(theta=4.0, step=1), AnchorConfig(budget=0.9, step=1
 def answer(answerer, prompt):
     """Its tokens and their log-probabilities; and how many of the prompt's tokens ran."""
     request = Request.checked(answerer.model, None, max_new_tokens=4, stop_tokens=())
-    with mock.patch.object(Prefill, "chunks", autospec=True, side_effect=Prefill.chunks) as chunks:
+    with mock.patch.object(Prefill, "schedule", autospec=True, side_effect=Prefill.schedule) as run:
         done = finished(answerer.stream(prompt, request))
-    return (done.tokens, done.logprobs), sum(int(x.args[3][0]) for x in chunks.call_args_list)
+    return (done.tokens, done.logprobs), sum(int(x.args[3][0]) for x in run.call_args_list)
 
 
 class AnswererTest(parameterized.TestCase):
