@@ -205,6 +205,7 @@ class ArgumentsTest(Base):
     def test_those_that_load(self):
         model = self.model(theta=3.0, bits=8, max_position_embeddings=512, parallelize=True)
         self.assertEqual(model.model.attention, AnchorConfig(theta=3.0))
+        self.assertIn("theta=3.0", model.get_model_info()["model_attention"])
         self.assertEqual((model.model.bits, model.max_length), (8, 512))
         self.assertEqual(model.model.mesh.axis_names, ("model",))
 
@@ -292,13 +293,13 @@ class NamesTest(Base):
         from lm_eval.loggers import EvaluationTracker
 
         name, tracker = self.hub(), EvaluationTracker()
-        model = HarnessModel(name, revision="old", dtype="float32", theta=3.0)
+        model = HarnessModel(name, revision="old", dtype="float32", dense=True)
         tasks = local_tasks.write(support.scratch(self))
         options = {"evaluation_tracker": tracker, "apply_chat_template": True}
         config = local_tasks.run(model, None, tasks, **options)["config"]
         about = [config[x] for x in ("model", "model_revision", "model_sha", "model_dtype")]
         self.assertEqual(about, [name, "old", OLD, "float32"])
-        self.assertIn("theta=3.0", config["model_attention"])
+        self.assertEqual(config["model_attention"], "dense")
         self.assertEqual(tracker.general_config_tracker.chat_template, harness_cases.TEMPLATE)
 
     def test_cached_requests_are_told_apart(self):
@@ -434,11 +435,12 @@ class CommandTest(Base):
         self.assertEqual(self.asked["sky"][0], (context, want))
 
 
-class HarnessTest(absltest.TestCase):
+class HarnessTest(Base):
     def test_the_command(self):
         """With the harness's own tasks listed too."""
         folder = local_tasks.write(support.scratch(self))
-        flags = ("lm-eval", "--model", support.tiny_folder(), "--include-path", folder, "--tasks")
+        flags = ("lm-eval", "--model", self.checkpoint(), "--dtype=float32")
+        flags += ("--include-path", folder, "--tasks")
         found = support.command_json(*flags, "local_choice", "local_generate", "--limit=1")
         self.assertEqual(found["n-samples"]["local_choice"], {"original": 2, "effective": 1})
         self.assertIn("exact_match,none", found["results"]["local_generate"])

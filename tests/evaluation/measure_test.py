@@ -10,7 +10,7 @@ from absl.testing import absltest, parameterized
 from flax import nnx
 
 from anchor_jax import AnchorConfig, anchor_attention, select_stripes
-from anchor_jax.evaluation import calibrate, function_subject, measure
+from anchor_jax.evaluation import calibrate, calibration, function_subject, measure
 from anchor_jax.evaluation.function_subject import FunctionSubject
 from anchor_jax.models import Calibration, Llama
 from anchor_jax.models.calibration import Shape, made_for
@@ -223,43 +223,42 @@ class WrappingTest(parameterized.TestCase):
 
     def test_on_a_mesh(self):
         found, _ = support.finish(support.start(on_a_mesh, JAX_NUM_CPU_DEVICES="4"))
-        (density, reached), (automatic, explicit), refusal = found
-        self.assertAlmostEqual(density, reached, delta=0.02)
-        self.assertAlmostEqual(automatic / explicit, 1, delta=0.01)
-        self.assertIn("inside a shard_map over ['data', 'model']", refusal)
+        self.assertAlmostEqual(found["explicit"]["density"], 0.8, delta=0.02)
+        for name in ("density", "kl"):
+            self.assertAlmostEqual(found["automatic"][name] / found["explicit"][name], 1, delta=0.01)
+        self.assertIn("inside a shard_map over ['data', 'model']", found["refusal"])
 
 
 def on_a_mesh():
-    tokens = support.random_tokens(2, 1024)
+    """A plan is made on explicit axes, and measured on automatic ones."""
 
-    def sharded(kind):
+    def mesh_and_tokens(kind):
         mesh = jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2)
-        rows = jax.device_put(tokens, jax.NamedSharding(mesh, jax.P("data")))
-        by_head = jax.NamedSharding(mesh, jax.P(None, None, None, "model"))
-        return mesh, functools.partial(scanned, weights=jax.device_put(WEIGHTS, by_head)), rows
-
-    mesh, logits, rows = sharded(jax.sharding.AxisType.Auto)
-    plan = calibrate(logits, rows, density=0.8, attention=FINE)
-    automatic = measure(logits, rows, plan)
-    try:
-        specs = {"mesh": mesh, "in_specs": jax.P("data"), "out_specs": jax.P("data")}
-        measure(lambda x, attend: jax.shard_map(lambda x: looped(x, attend), **specs)(x), rows)
-    except ValueError as error:
-        refusal = str(error)
-
-    mesh, _, rows = sharded(jax.sharding.AxisType.Explicit)
-
-    def by_head(attend, *arrays, layer):
-        out = attend(*jax.reshard(arrays, jax.P("data", None, "model")), layer=layer)
-        return jax.reshard(out, jax.P("data"))
+        by_sequence = jax.NamedSharding(mesh, jax.P("data"))
+        return mesh, jax.device_put(support.random_tokens(2, 1024), by_sequence)
 
     def explicit(tokens, attend):
-        return scanned(tokens, functools.partial(by_head, attend))
+        def by_head(*arrays, layer):
+            out = attend(*jax.reshard(arrays, jax.P("data", None, "model")), layer=layer)
+            return jax.reshard(out, jax.P("data"))
 
+        return scanned(tokens, by_head)
+
+    mesh, tokens = mesh_and_tokens(jax.sharding.AxisType.Explicit)
     with jax.set_mesh(mesh):
-        calibrate(explicit, rows, density=0.8, attention=FINE)
-        kls = automatic.kl, measure(explicit, rows, plan).kl
-    return (0.8, automatic.density), kls, refusal
+        made = calibration.run(explicit, tokens, 0.8, None, None, FINE)
+
+    mesh, tokens = mesh_and_tokens(jax.sharding.AxisType.Auto)
+    weights = jax.device_put(WEIGHTS, jax.NamedSharding(mesh, jax.P(None, None, None, "model")))
+    report = measure(functools.partial(scanned, weights=weights), tokens, made.calibration)
+    found = {"explicit": made.fitted, "automatic": {"density": report.density, "kl": report.kl}}
+
+    specs = {"mesh": mesh, "in_specs": jax.P("data"), "out_specs": jax.P("data")}
+    try:
+        measure(lambda x, attend: jax.shard_map(lambda x: looped(x, attend), **specs)(x), tokens)
+    except ValueError as error:
+        found["refusal"] = str(error)
+    return found
 
 
 def passing(**arguments):
