@@ -147,7 +147,13 @@ class _PlannedAttend:
     plan: Calibration
 
     def __call__(
-        self, query: jax.Array, *arrays: jax.Array, layer: ArrayLike, **arguments: Any
+        self,
+        query: jax.Array,
+        key: jax.Array,
+        value: jax.Array,
+        *,
+        layer: ArrayLike,
+        **arguments: Any,
     ) -> jax.Array:
         check_left_to_attend(arguments)
         budgets = np.array(self.plan.budgets, np.float32)  # [L, N]
@@ -168,7 +174,7 @@ class _PlannedAttend:
 
         own = budgets[number] if isinstance(number, int) else jnp.asarray(budgets)[number]
         out = anchor_attention(
-            query, *arrays, config=self.plan.config, head_budgets=own, **arguments
+            query, key, value, config=self.plan.config, head_budgets=own, **arguments
         )
         if isinstance(number, int):
             return out

@@ -47,8 +47,8 @@ def try_budgets(
     budgets = np.broadcast_to(np.exp(-nats), (*sensitivities.shape[:3], len(nats)))
     instrument = _TryBudgets(config, tuple(starts.tolist()))
     dense, tried = subject.run(tokens, instrument, _Given(sensitivities, budgets))
-    kept = tried.kept[layout.global_layers]  # [global layers, B, N, tried budgets, tried groups]
-    errors = tried.errors[layout.global_layers].mean((1, 4), np.float64)
+    kept = np.asarray(tried.kept)[layout.global_layers]  # [global layers, B, N, budgets, groups]
+    errors = np.asarray(tried.errors)[layout.global_layers].mean((1, 4), np.float64)
     if not np.isfinite(errors).all():
         raise FloatingPointError("the model's activations are not finite; try float32")
 

@@ -75,7 +75,7 @@ class FunctionSubject:
         self, tokens: np.ndarray, layout: Layout, config: AnchorConfig, limits: np.ndarray
     ) -> tuple[np.ndarray, float]:
         logits, densities = self.run(tokens, _Sparse(config), limits[:, None])  # [L, B, N]
-        return logits, layout.mean_density(densities.mean(1))
+        return logits, layout.mean_density(np.asarray(densities).mean(1))
 
     def run[Given, Record](
         self, tokens: np.ndarray, instrument: Instrument[Given, Record], per_layer: Given
@@ -104,7 +104,7 @@ class FunctionSubject:
         """The program, and where its records arrive."""
         key = (tokens.shape, instrument)
         if key not in self._programs:
-            recorder = Recorder()
+            recorder = Recorder[Record]()
             self._programs[key] = self._trace(tokens, instrument, per_layer, recorder), recorder
         return self._programs[key]
 
@@ -175,7 +175,7 @@ class _Survey(NamedTuple):
 
 def _survey(call: Call, _: None) -> tuple[jax.Array, _Survey]:
     mask = call.mask
-    _, rows, heads, _ = call.query.shape
+    rows, heads = call.query.shape[1:3]
     blocks = mask.group_starts(1, jnp.arange(rows // BLOCK + 2))
     low, high = mask.candidates(1, blocks)
     head_sizes = jnp.full(heads, call.value.shape[-1])

@@ -72,11 +72,11 @@ def report_on(
     rows = divergence.by_row(subject.head, tokens, layout.lengths, sparse, dense)
     scores = divergence.averaged(rows, layout.lengths)
 
-    densities = heads.density.mean(1, np.float64)  # [L, N]
+    densities = np.asarray(heads.density).mean(1, np.float64)  # [L, N]
     squared_sizes = np.maximum(heads.squared_size.sum(1, np.float64), 1e-30)
     errors = np.sqrt(heads.squared_error.sum(1, np.float64) / squared_sizes)
     is_counted = divergence.rows_between(first, layout.lengths, tokens.shape[1])  # [B, T]
-    recalls = heads.recall.swapaxes(1, 2)[:, :, is_counted]  # [L, N, counted rows]
+    recalls = np.asarray(heads.recall).swapaxes(1, 2)[:, :, is_counted]  # [L, N, counted rows]
     worst = max(1, recalls.size // 100)
     return Report(
         attention=setting,

@@ -225,7 +225,9 @@ class WrappingTest(parameterized.TestCase):
         found, _ = support.finish(support.start(on_a_mesh, JAX_NUM_CPU_DEVICES="4"))
         self.assertAlmostEqual(found["explicit"]["density"], 0.8, delta=0.02)
         for name in ("density", "kl"):
-            self.assertAlmostEqual(found["automatic"][name] / found["explicit"][name], 1, delta=0.01)
+            self.assertAlmostEqual(
+                found["automatic"][name] / found["explicit"][name], 1, delta=0.01
+            )
         self.assertIn("inside a shard_map over ['data', 'model']", found["refusal"])
 
 
