@@ -10,9 +10,11 @@ from unittest import mock
 import safetensors.numpy
 from absl.testing import absltest, parameterized
 
+from anchor_jax.backends import trial
 from anchor_jax.evaluation import jobs
 from anchor_jax.models import Tokenizer
 from anchor_jax.system import files, processes, terminal
+from anchor_jax.testing import selftest
 from tests import support
 
 TEXT = "Première ligne — 1.\nSecond\x0f line.\n"
@@ -228,8 +230,21 @@ class SelftestTest(absltest.TestCase):
         self.enter_context(mock.patch.dict(os.environ, XDG_CACHE_HOME=str(support.scratch(self))))
 
     def test_passes(self):
-        (result,) = support.command_json("selftest", "--implementation=xla")["backends"]
+        """In this process, and on three groups, since the reference's time is quadratic."""
+
+        def run_here(arguments, *_):
+            return selftest.child(**json.loads(arguments[1]))
+
+        with (
+            mock.patch.object(selftest, "TOKENS", 1300),
+            mock.patch.object(processes, "run_json", run_here),
+        ):
+            (result,) = support.command_json("selftest", "--implementation=xla")["backends"]
         self.assertEqual((result["mode"], result["cases"]), ("run", 4))
+
+    def test_the_child_runs_as_a_program(self):
+        result = trial.run("absent", None, 500)
+        self.assertRegex(result["error"], "(?s)exit status 1.*absent")
 
     def test_a_hang_is_a_failure(self):
         status, out, _ = support.command("selftest", "--implementation=xla", "--timeout=0.1")
