@@ -4,23 +4,18 @@ import argparse
 import contextlib
 import os
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from anchor_jax.cli import options
 from anchor_jax.models import Conversation, Llama, checkpoint_sampling
 from anchor_jax.models.runtime.answer import checked_stops
 from anchor_jax.models.runtime.prefix import chunk_for
+from anchor_jax.models.runtime.request import Settings
 from anchor_jax.models.runtime.sampling import Sampling
 from anchor_jax.models.transcript import Transcript
 from anchor_jax.system import cluster, files, progress
 
-_USUAL_SAMPLING = {
-    "temperature": 0.0,
-    "top_p": 1.0,
-    "top_k": 0,
-    "repetition_penalty": 1.0,
-    "seed": 0,
-}
+_USUAL = Settings(temperature=0.0, top_p=1.0, top_k=0, repetition_penalty=1.0, seed=0)
 _ENDINGS = {
     "max_new_tokens": "Stopped at --max-new-tokens {}.",
     "context": "Stopped because the model's context is full.",
@@ -66,15 +61,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
 
 
-def sampling(args: argparse.Namespace) -> dict[str, Any]:
+def sampling(args: argparse.Namespace) -> Settings:
     """The checked keywords of `Conversation.ask`: the flags, over the checkpoint's if asked for."""
-    given = options.given(args, _USUAL_SAMPLING)
+    given = options.given(args, _USUAL)
     Sampling.checked(**given)
     if args.stop:
         given["stop_strings"] = checked_stops(args.stop)
     if args.checkpoint_sampling:
         given = checkpoint_sampling(args.model, revision=args.revision) | given
-    return _USUAL_SAMPLING | given | {"max_new_tokens": args.max_new_tokens}
+    return cast(Settings, {**_USUAL, **given, "max_new_tokens": args.max_new_tokens})
 
 
 def raw(args: argparse.Namespace) -> bool | None:

@@ -15,6 +15,7 @@ import jax
 from anchor_jax import backends
 from anchor_jax.bench import decoding, op, questions, random_weights, report, suite, sweep
 from anchor_jax.bench import model as model_bench
+from anchor_jax.bench import prompts as prompts_bench
 from anchor_jax.bench.rows import Row
 from anchor_jax.cli import options
 from anchor_jax.evaluation import texts
@@ -69,6 +70,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="time the first token of two questions about a text",
     )
+    parser.add_argument(
+        "--prompts", type=count, metavar="N", help="time N short prompts as a list, and one by one"
+    )
     # How the suite steers its steps.
     parser.add_argument("--kernel-options", type=options.json_object, help=argparse.SUPPRESS)
     parser.add_argument("--only", choices=("op", "attention"), help=argparse.SUPPRESS)
@@ -78,6 +82,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     _check_flags(args)
+    if args.prompts:
+        return _prompts(args)
     if args.questions:
         return _questions(args)
     if args.decode:
@@ -109,7 +115,7 @@ def _check_flags(args: argparse.Namespace) -> None:
     if args.density is not None and args.theta is not None and not args.fit_inputs:
         raise ValueError("give --density or --theta, not both: --density sets theta")
     is_other_mode = args.decode or args.sweep or args.suite
-    times_prefill = (args.model or args.questions) and not is_other_mode
+    times_prefill = (args.model or args.questions or args.prompts) and not is_other_mode
     if args.mesh and not times_prefill:
         raise ValueError("--mesh splits a whole prefill: give --model or --questions")
     if args.calibration and (args.density or not times_prefill):
@@ -191,6 +197,20 @@ def _questions(args: argparse.Namespace) -> int:
         ["second over first", f"{second / first:.1%}"],
     ]
     _print_for_model(args, model, [row], table)
+    return 0
+
+
+def _prompts(args: argparse.Namespace) -> int:
+    options.refuse(args, "--prompts", *_SHAPE, "density", "suite", "sweep", "plot")
+    options.refuse(args, "--prompts", "decode", "backward", "questions", "fit_inputs")
+    _check_transformers(args)
+    args.model = args.model or options.DEFAULT_MODEL
+    _, tokenizer = options.inspect_model(args)
+    model = options.load_model(args)
+    row = prompts_bench.run(
+        model, tokenizer, args.model, args.prompts, args.repeats, args.torch_python
+    )
+    _print_for_model(args, model, [row], prompts_bench.table(row))
     return 0
 
 

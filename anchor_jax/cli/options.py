@@ -82,8 +82,9 @@ def add_model(
     with_limit: bool = True,
 ) -> None:
     model = parser.add_argument_group("model")
+    usual = f" ({default})" if default else ""
     model.add_argument(
-        "--model", default=default, metavar="NAME", help="hub name or folder (%(default)s)"
+        "--model", default=default, metavar="NAME", help=f"hub name or folder{usual}"
     )
     model.add_argument("--revision", metavar="COMMIT", help="or a branch or tag, on the hub")
     model.add_argument(

@@ -58,12 +58,7 @@ def parse_record(line: str, place: str) -> dict[str, Any]:
     except RecursionError:
         raise _too_deep(place) from None
     except json.JSONDecodeError as error:
-        is_cut_off = error.pos >= len(line)
-        advice = "; each record must be whole on one line" if is_cut_off else ""
-        raise ValueError(
-            f"{place} is not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
-            + advice
-        ) from error
+        raise ValueError(f"{place} is not valid JSON: {_cause_of(error)}") from error
     except ValueError as error:
         raise ValueError(f"{place}: {error}") from error
     if not isinstance(record, dict):
@@ -152,6 +147,14 @@ def _checked_line(line: str, place: str) -> str:
     if len(line) > MOST_LINE:
         raise ValueError(f"{place} is over {MOST_LINE:,} characters, the limit for a line")
     return stripped
+
+
+def _cause_of(error: json.JSONDecodeError) -> str:
+    """Its own message would call every line of a file line 1."""
+    if error.pos >= len(error.doc):
+        return "it ends too soon, and each record must be whole on one line"
+    around = error.doc[max(error.pos - 20, 0) : error.pos + 20]
+    return f"{error.msg.removesuffix(' at')} at column {error.colno}, in {around!r}"
 
 
 def _with_unique_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:

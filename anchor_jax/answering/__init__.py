@@ -1,0 +1,1 @@
+"""Answers a file of records, for `anchor-jax generate --data`."""
