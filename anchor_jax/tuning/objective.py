@@ -16,7 +16,7 @@ from anchor_jax.models.decoder.forward import Pass, forward, logits_of
 from anchor_jax.models.decoder.model import limits_of
 from anchor_jax.models.decoder.strategy import Strategy
 from anchor_jax.models.weights.checkpoint import Weights
-from anchor_jax.op.attention import select
+from anchor_jax.op.sparse import select
 from anchor_jax.pallas_kernels.blocks import BLOCK
 from anchor_jax.system import progress
 from anchor_jax.tuning import data
