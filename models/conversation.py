@@ -99,7 +99,7 @@ class Conversation:
         return "".join(self.stream(text, **settings))
 
     def stream(self, text: str | None = None, **settings: Unpack[Settings]) -> Iterator[str]:
-        """`ask`, in pieces of text. What was yielded by the next question stays as the answer."""
+        """`ask`, in pieces of text. If a new question cuts in, the text so far stays the answer."""
         question = self._transcript.question(text)  # Its message, in a list.
         prompt = self._transcript.prompt(question)  # The tokens of the whole conversation.
         request = request_for(self._prefix.model, self._transcript, question, **settings)

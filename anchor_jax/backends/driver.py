@@ -193,7 +193,7 @@ def _operands(
     batch_size, _, heads, _ = task.query.shape
     mask = task.mask
 
-    # Each key that a list drops moves its window one entry forward.
+    # Each key that a list drops moves its window one entry nearer the list's start.
     shifts = lists.dropped.reshape(batch_size, heads, -1)  # [B, N, its groups]
     first_entries = None
     if not mask.is_plain:

@@ -122,7 +122,7 @@ def _blocks(
         queries = _take(task.query, batch, rows, head)
         return queries[..., None, :].astype(jnp.float32) * plan.scoring.scale
 
-    last_key_block = estimate.entries_for(groups.high)  # Of each group's candidates.
+    last_key_block = estimate.last_block_of(groups.high)  # Of each group's candidates.
     candidates = Moments(*(_take(x, batch, last_key_block, kv_head) for x in moments))
     return Blocks(statistics, rows_at, has_say, candidates, plan.scoring)
 

@@ -238,7 +238,7 @@ def _stripes(call: _Call, head: _Head, round_: _Round, exact: Softmax) -> jax.Ar
         planes = jnp.zeros(shape, jnp.uint32)
     else:
         # [G, 1, 1, D], of each group's candidates.
-        moments = jax.tree.map(lambda x: x[estimate.entries_for(round_.high), None], head.moments)
+        moments = jax.tree.map(lambda x: x[estimate.last_block_of(round_.high), None], head.moments)
         blocks = Blocks.of(
             rows=round_.rows.reshape(*call.by_block, -1),
             has_say=round_.has_say.reshape(call.by_block[:3]),

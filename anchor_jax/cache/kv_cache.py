@@ -141,10 +141,10 @@ def written(
     Along a mesh's `axis`, each device has a share of the cache and takes the rows that fall in it.
     """
     positions = mask.start[:, None] + jnp.arange(key.shape[1])  # [B, T]
-    # From positions to slots in this device's share. Padding goes past its end, and is dropped.
-    slots = positions - (0 if axis is None else jax.lax.axis_index(axis) * cache.capacity)
-    slots = jnp.where((positions < mask.stop[:, None]) & (slots >= 0), slots, cache.capacity)
-    where = (layer, jnp.arange(len(key))[:, None], slots)
+    # From positions to places in this device's share. Padding goes past its end, and is dropped.
+    places = positions - (0 if axis is None else jax.lax.axis_index(axis) * cache.capacity)
+    places = jnp.where((positions < mask.stop[:, None]) & (places >= 0), places, cache.capacity)
+    where = (layer, jnp.arange(len(key))[:, None], places)
     return dataclasses.replace(
         cache,
         keys=cache.keys.at[where].set(key, mode="drop"),

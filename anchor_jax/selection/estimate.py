@@ -36,7 +36,7 @@ class Moments(NamedTuple):
 
 
 def moments_of(key: jax.Array, segments: jax.Array | None = None) -> Moments:
-    """[..., S, K, D] to [..., S // 128 + 1, K, D]: entry i is of the candidates up to block i.
+    """[..., S, K, D] to [..., S // 128 + 1, K, D]: index i is of the candidates up to block i.
 
     They are those of the segment that the block ends in. The origin is the mean of the block that
     holds the first of them. Every group that has candidates has that block, so neither padding, nor
@@ -97,7 +97,7 @@ def _block_sums(x: jax.Array) -> jax.Array:
     return lax.platform_dependent(x, cpu=lambda x: x.sum(-3), default=by_pooling)
 
 
-def entries_for(high: jax.Array) -> jax.Array:
+def last_block_of(high: jax.Array) -> jax.Array:
     """Which of `moments_of`'s are for the candidates that end at `high`."""
     return high // BLOCK - 1
 

@@ -8,9 +8,10 @@ The tests' weights stay put in shared memory while keys stream past them. Keys a
 rows, and come from registers, so `k` and `k**2` are made on the spot and never stored. Each probe
 is one more matmul, on the same registers.
 
-A warpgroup takes a *round* of 512 keys, in eight *passes* of 64. Row r of pass i is key `8 * r + i`
-of the round. So a row sees a run of eight keys, and packing their codes into an *octet*, which has
-a byte for each plane, is elementwise too. The splits' warpgroups take the rounds in turn.
+A warpgroup takes a *stretch* of 512 keys, in eight strips of 64. Row r of strip i is key
+`8 * r + i` of the stretch. So a row sees a run of eight keys, and packing their codes into an
+*octet*, which has a byte for each plane, is elementwise too. The splits' warpgroups take the
+stretches in turn.
 """
 
 import dataclasses
@@ -32,9 +33,9 @@ from anchor_jax.pallas_kernels.mosaic.expand import STRETCH
 from anchor_jax.pallas_kernels.mosaic.layouts import MATRIX, PER_COLUMN, PER_ROW, ROW_IDS, iota
 from anchor_jax.pallas_kernels.mosaic.options import THREAD_BLOCKS
 
-_PASSES = 8
-_ROUND = _PASSES * STRIP
-_LEAST_KEYS = 2 * _ROUND  # For each split: a round for both of its warpgroups.
+_STRIPS = 8
+_STRETCH = _STRIPS * STRIP
+_LEAST_KEYS = 2 * _STRETCH  # For each split: a stretch for both of its warpgroups.
 
 type _Range = tuple[jax.Array, jax.Array]  # The keys at the positions `[low, high)`.
 
@@ -52,7 +53,7 @@ class _Scratch[A](NamedTuple):
     """In shared memory."""
 
     weights: A  # bfloat16 [parts * terms * slices * columns, depth], of the thread block's tile.
-    keys: A  # [warpgroups, 64, D]: each warpgroup's next pass.
+    keys: A  # [warpgroups, 64, D]: each warpgroup's next strip.
 
 
 def select_keys(
@@ -127,53 +128,53 @@ def _body(
     tile_in_call = batch_and_head * tiles_per_head + tile_in_head
 
     low, high = _candidates(inputs, batch, tile)
-    first_round = div(low, _ROUND) + split * shape.warpgroups + warpgroup
-    stride = splits * shape.warpgroups  # From one of this warpgroup's rounds to its next.
+    first_stretch = div(low, _STRETCH) + split * shape.warpgroups + warpgroup
+    stride = splits * shape.warpgroups  # From one of this warpgroup's stretches to its next.
 
-    def gather_pass(first_key: jax.Array) -> None:
+    def gather_strip(first_key: jax.Array) -> None:
         @pl.when(first_key < high)
         def _() -> None:
-            ids = jnp.minimum(first_key + _PASSES * iota(STRIP, ROW_IDS), high - 1)
+            ids = jnp.minimum(first_key + _STRIPS * iota(STRIP, ROW_IDS), high - 1)
             moves.gather_rows(inputs.key, batch, kv_head, ids, slot)
 
-    def one_pass(round_: jax.Array, pass_: jax.Array, octets: jax.Array) -> jax.Array:
-        """Sets bit `pass_` of each byte of `octets`, int32 [64, columns]."""
-        first_key = round_ * _ROUND + pass_
+    def one_strip(stretch: jax.Array, strip: jax.Array, octets: jax.Array) -> jax.Array:
+        """Sets bit `strip` of each byte of `octets`, int32 [64, columns]."""
+        first_key = stretch * _STRETCH + strip
         moves.wait_gathers()
         keys = plgpu.load(slot, layout=MATRIX)  # [64, D]
         moves.sync_warpgroup()  # The keys are in registers, so the next can follow them.
-        gather_pass(jnp.where(pass_ < _PASSES - 1, first_key + 1, (round_ + stride) * _ROUND))
+        gather_strip(jnp.where(strip < _STRIPS - 1, first_key + 1, (stretch + stride) * _STRETCH))
 
         # Thresholds are cheap to load again, and would take many registers if they were kept.
         tile_tests = _TileTests(tests, moves.afresh(tile_in_call), scratch.weights, cap)
         margins = tile_tests.margins(keys, inputs.origin.at[batch, kv_head])  # [64, columns]
         if tests.seeds is None:
             # "Below", rather than "not above", so that a NaN keeps its key.
-            return jnp.where(margins < 0, octets, octets | (1 << pass_))
-        positions = layouts.along_rows(first_key + _PASSES * iota(STRIP, PER_ROW), shape.columns)
+            return jnp.where(margins < 0, octets, octets | (1 << strip))
+        positions = layouts.along_rows(first_key + _STRIPS * iota(STRIP, PER_ROW), shape.columns)
         seeds = _in_every_row(tests.seeds.at[batch, tile_in_head])
         codes = sampling.sampled_codes(margins, positions, seeds)
-        return octets | (sampling.by_byte(codes) << pass_)
+        return octets | (sampling.by_byte(codes) << strip)
 
-    def one_round(number: jax.Array) -> None:
-        round_ = first_round + number * stride  # Counted from key 0.
+    def one_stretch(number: jax.Array) -> None:
+        stretch = first_stretch + number * stride  # Counted from key 0.
         octets = layouts.zeros((STRIP, shape.columns), jnp.int32)
-        octets = lax.fori_loop(0, _PASSES, functools.partial(one_pass, round_), octets)
+        octets = lax.fori_loop(0, _STRIPS, functools.partial(one_strip, stretch), octets)
         lists = load_uncoalesced(inputs.destinations.at[moves.afresh(tile)], PER_COLUMN)
-        first_byte = round_ * STRIP  # In each plane. A row's eight keys are one byte.
+        first_byte = stretch * STRIP  # In each plane. A row's eight keys are one byte.
         moves.store_octets(planes, batch_and_head, lists, first_byte, octets)
 
     # The first warpgroup brings the weights for both, so the whole thread block waits for them.
-    @pl.when((warpgroup == 0) & (first_round * _ROUND < high))
+    @pl.when((warpgroup == 0) & (first_stretch * _STRETCH < high))
     def _() -> None:
         every_row = iota(scratch.weights.shape[0], ROW_IDS)
         moves.gather_rows(tests.weights, tile_in_call, jnp.int32(0), every_row, scratch.weights)
 
-    gather_pass(first_round * _ROUND)
+    gather_strip(first_stretch * _STRETCH)
     moves.wait_gathers(fence=shape.options.needs_fence)
     moves.sync_block()
-    keys_ahead = jnp.maximum(high - first_round * _ROUND, 0)
-    pl.loop(0, div_up(keys_ahead, stride * _ROUND))(one_round)
+    keys_ahead = jnp.maximum(high - first_stretch * _STRETCH, 0)
+    pl.loop(0, div_up(keys_ahead, stride * _STRETCH))(one_stretch)
 
 
 def _candidates(inputs: _Inputs[Ref], batch: jax.Array, tile: jax.Array) -> _Range:
