@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import multihost_utils
 
 from anchor_jax.evaluation.subject import Call, Layout, Subject
 from anchor_jax.system import progress
@@ -38,10 +39,15 @@ def sensitivities(subject: Subject, tokens: np.ndarray, layout: Layout) -> np.nd
         excerpts = {0: tokens}
         logits = subject.differentiable(tokens, _Nudged(), nudges)
     found = [
-        np.asarray(_fisher(logits, excerpt, jax.random.key(start), nudges.shape))
+        _on_the_host(_fisher(logits, excerpt, jax.random.key(start), nudges.shape))
         for start, excerpt in excerpts.items()
     ]
     return np.mean(found, 0).mean(1, keepdims=True) / 2
+
+
+def _on_the_host(x: jax.Array) -> np.ndarray:
+    """Some heads may lie on other processes' devices."""
+    return np.asarray(x if x.is_fully_addressable else multihost_utils.process_allgather(x, True))
 
 
 @functools.partial(jax.jit, static_argnames="shape")
