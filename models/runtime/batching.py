@@ -160,6 +160,7 @@ class Batcher:
         """Decodes to the end. As sequences finish, the rest move into smaller batches."""
         logits, cache = self._prefilled(batch, prompts)
         decoding = Decoding(self.model, request.sampling, self.prefill, logits, cache, prompts)
+        del cache  # Or it would outlive a move to a smaller batch.
         generation = Generation(request, decoding, prompts)
         for steps_taken, _ in enumerate(generation, start=1):
             going_on = [sequence for sequence, ended in enumerate(generation.reasons) if not ended]

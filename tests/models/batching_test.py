@@ -71,10 +71,8 @@ class AloneTest(parameterized.TestCase):
     def test_sparse_prompts_beside_short_ones(self):
         done = self.assert_as_alone(sparse(), prompts_of(250, 700, 200, 600), max_new_tokens=4)
         dense = sparse().with_attention(None)
-        (exact,) = generate(
-            dense, prompts_of(250, 700)[1:], max_new_tokens=1, details=True
-        ).logprobs
-        self.assertGreater(abs(done.logprobs[1][0] - exact[0]), 1e-3)
+        exact = generate(dense, prompts_of(250, 700)[1:], max_new_tokens=1, details=True)
+        self.assertGreater(abs(done.logprobs[1][0] - exact.logprobs[0][0]), 1e-3)
 
     def test_on_both_sides_of_longropes_switch(self):
         model = Llama.from_pretrained(support.DATA / "phi3", "float32", None)
