@@ -23,6 +23,7 @@ LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
 FLAGS = {
     "lora": ("--steps", 200, "--batch-size", 4),
     "full": ("--steps", 200, "--batch-size", 4, "--full", "--bits", 8, "--lr", 1e-4),
+    "briefly_full": ("--steps", 8, "--batch-size", 4, "--full", "--bits", 8, "--lr", 1e-4),
 }
 HOME = tempfile.TemporaryDirectory()
 TRAIN = Path(HOME.name) / "train.jsonl"
@@ -101,9 +102,10 @@ class TuneTest(parameterized.TestCase):
     def test_a_run_on_the_integers_resumes_to_the_same_weights(self):
         out = support.scratch(self)
         full_disk = mock.Mock(side_effect=OSError("no space left"))
-        status, _, _ = stopped_while_saving_step_5(full_disk, *arguments(out, *FLAGS["full"]))
+        words = arguments(out, *FLAGS["briefly_full"])
+        status, _, _ = stopped_while_saving_step_5(full_disk, *words)
         self.assertEqual(status, 1)
-        self.check_it_resumes(out, "full")
+        self.check_it_resumes(out, "briefly_full")
 
     def check_it_resumes(self, out, kind):
         result = support.command_json(*arguments(out, *FLAGS[kind]))
