@@ -53,7 +53,7 @@ def run(
         seconds = measure.medians({"sparse": sparse, **baselines}, repeats)
 
     densities, logits = sparse.result()[1:3]
-    if not np.isfinite(logits).all():
+    if not np.isfinite(np.asarray(logits)).all():
         raise FloatingPointError("the prefill's logits are not finite, so it gets no figure")
     sparse_seconds = seconds.pop("sparse")
     row: Row = {
