@@ -118,6 +118,10 @@ class Output:
     def has(self, number: int) -> bool:
         return self._offsets[number] != _UNANSWERED
 
+    def answers(self) -> Iterator[dict[str, object]]:
+        """In the records' order, as far as they go."""
+        return (json.loads(answer) for _, answer in self._ready_answers(0))
+
     def add(self, answers: Mapping[int, Mapping[str, object]]) -> None:
         """One batch's, by their records' numbers. They are on disk when this returns."""
         entries = [b"%d %s\n" % (number, _spelt(answer)) for number, answer in answers.items()]
@@ -178,13 +182,18 @@ class Output:
 
     def _ready_lines(self) -> Iterator[bytes]:
         """The output's next lines, up to the first record that has no answer."""
+        for number, answer in self._ready_answers(self._written):
+            # Spliced as text, so that every other field stays exactly as it was spelt.
+            fields = self._records.line(number).removesuffix(b"}")
+            yield b"%s, %s: %s}\n" % (fields, self._field, answer)
+
+    def _ready_answers(self, first: int) -> Iterator[tuple[int, bytes]]:
+        """Each record's number and its answer's JSON, from `first` up to one that has none."""
         with self._journal.open("rb") as journal:
-            for number in itertools.takewhile(self.has, range(self._written, len(self._records))):
+            for number in itertools.takewhile(self.has, range(first, len(self._records))):
                 journal.seek(self._offsets[number])
                 _, answer = journal.readline().rstrip().split(b" ", 1)
-                # Spliced as text, so that every other field stays exactly as it was spelt.
-                fields = self._records.line(number).removesuffix(b"}")
-                yield b"%s, %s: %s}\n" % (fields, self._field, answer)
+                yield number, answer
 
 
 def _has_a_batch(journal: Path) -> bool:

@@ -38,6 +38,10 @@ class Prompter:
     variables: Mapping[str, object]
     day: datetime.date | None  # For a template that prints the date. None is as in a conversation.
 
+    def pinned(self) -> "Prompter":
+        """With its day fixed, so that midnight changes no prompt. Raises if it can make none."""
+        return dataclasses.replace(self, day=self.transcript().day)
+
     def transcript(self, document: str | None = None) -> Transcript:
         transcript = Transcript(
             self.tokenizer,

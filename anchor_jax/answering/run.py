@@ -22,7 +22,11 @@ from anchor_jax.system import progress
 # A job's prompts are in memory together, and are batched among themselves.
 _MOST_PROMPTS = 1024
 _MOST_TOKENS = 1 << 20
+NOT_FINITE = "not_finite"  # The reason of a record whose logits were not.
 _CHECKPOINT_FILES = ("config.json", "generation_config.json", *tokenizer.FILES, "*.safetensors")
+
+
+type _Answers = dict[int, dict[str, object]]  # One batch's, by their records' numbers.
 
 
 class Job(NamedTuple):
@@ -30,6 +34,11 @@ class Job(NamedTuple):
 
     numbers: list[int]
     has_document: bool  # Which they share, and which is prefilled first.
+
+
+class Outcome(NamedTuple):
+    resumed_from: int  # How many records had their answers before.
+    not_finite: list[int]  # The numbers of those that got no text, in this run or an earlier one.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,13 +63,13 @@ class Run:
     varies_seed: bool
     chunk_size: int | None
 
-    def finish(self) -> int:
-        """Returns how many records had their answers before."""
+    def finish(self) -> Outcome:
         with output.claimed(self.out, self._header(), self.records, self.field) as answers:
             before = answers.answered
             if before < len(self.records):
                 self._answer_the_rest(answers)
-        return before
+            reasons = (answer["reason"] for answer in answers.answers())
+            return Outcome(before, [n for n, reason in enumerate(reasons) if reason == NOT_FINITE])
 
     def _header(self) -> output.Header:
         transcript = self.prompter.transcript()
@@ -84,16 +93,31 @@ class Run:
         try:
             # The jobs follow from the file alone, so a resumed run has the same batches.
             for job in jobs(self.records, exact_length(model)):
-                left = [number for number in job.numbers if not answers.has(number)]
-                for batch in self._batches(model, job._replace(numbers=left)) if left else ():
+                for batch in self._batches_left(model, job, answers):
                     answers.add(batch)
                     done += len(batch)
                     meter(done, len(self.records))
         finally:
             meter.close()
 
-    def _batches(self, model: Llama, job: Job) -> Iterator[dict[int, dict[str, object]]]:
-        """Each batch's answers, by their records' numbers."""
+    def _batches_left(self, model: Llama, job: Job, answers: output.Output) -> Iterator[_Answers]:
+        """One record's overflow stops its whole batch, so then the rest is halved to find it."""
+        left = [number for number in job.numbers if not answers.has(number)]
+        if not left:
+            return
+        try:
+            yield from self._batches(model, job._replace(numbers=left))
+            return
+        except FloatingPointError:
+            pass  # The halves run outside this block, whose traceback holds the batch's cache.
+        if len(left) == 1:
+            yield {left[0]: self._answer(left[0], None, NOT_FINITE, new_tokens=0)}
+            return
+        middle = len(left) // 2
+        for half in (left[:middle], left[middle:]):
+            yield from self._batches_left(model, job._replace(numbers=half), answers)
+
+    def _batches(self, model: Llama, job: Job) -> Iterator[_Answers]:
         first = self.records.question(job.numbers[0])
         transcript = self.prompter.transcript(first.document)
         request = request_for(model, transcript, transcript.question(first.text), **self.sampling)
@@ -114,14 +138,19 @@ class Run:
             # A completion's index is into the job, and a record's number into the file.
             by_number = {job.numbers[completion.index]: completion for completion in batch}
             yield {
-                number: {
-                    "text": completion.text,
-                    "reason": completion.reason,
-                    "prompt_tokens": self.records.lengths[number],
-                    "new_tokens": len(completion.tokens),
-                }
-                for number, completion in by_number.items()
+                number: self._answer(number, done.text, done.reason, len(done.tokens))
+                for number, done in by_number.items()
             }
+
+    def _answer(
+        self, number: int, text: str | None, reason: str, new_tokens: int
+    ) -> dict[str, object]:
+        return {
+            "text": text,
+            "reason": reason,
+            "prompt_tokens": self.records.lengths[number],
+            "new_tokens": new_tokens,
+        }
 
 
 def exact_length(model: Llama) -> int:

@@ -10,7 +10,7 @@ import os
 from pathlib import Path
 
 from anchor_jax.answering import output, records
-from anchor_jax.answering.run import Run, checkpoint_of
+from anchor_jax.answering.run import NOT_FINITE, Run, checkpoint_of
 from anchor_jax.cli import asking, options
 from anchor_jax.models.runtime.llama import checked_dtype
 from anchor_jax.system import progress
@@ -62,10 +62,10 @@ def _answer_file(args: argparse.Namespace) -> None:
 
     config, tokenizer = options.inspect_model(args)
     day = earlier.day if earlier else None  # A resumed run has the same prompts on any day.
-    prompter = records.Prompter(tokenizer, config, raw, args.template_variables or {}, day)
-    prompter.transcript()  # A mistake in these flags is not put down to the first record.
+    variables = args.template_variables or {}
+    prompter = records.Prompter(tokenizer, config, raw, variables, day).pinned()
     with records.checked(args.data, prompter, field) as checked:
-        before = Run(
+        before, not_finite = Run(
             records=checked,
             prompter=prompter,
             out=out,
@@ -78,6 +78,12 @@ def _answer_file(args: argparse.Namespace) -> None:
         ).finish()
 
     count = len(checked)
+    if not_finite:
+        raise FloatingPointError(
+            f"{out} has all {count:,} records, but {len(not_finite):,} have no text and the reason "
+            f"{NOT_FINITE!r}, first on its line {not_finite[0] + 1}: the model's logits were not "
+            "finite. Answer those again with a wider --dtype"
+        )
     if args.json:
         options.print_json({"out": str(out), "records": count, "resumed_from": before})
     elif before:

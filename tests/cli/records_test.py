@@ -4,6 +4,7 @@ import datetime
 import errno
 import functools
 import io
+import itertools
 import json
 import os
 import shutil
@@ -340,6 +341,20 @@ class ResumingTest(EchoTest):
         self.assertRegex(err, "journal could not be written: No space.*same command goes on")
         self.assertEqual([x["id"] for x in self.answers()], list(range(6)))
 
+    def test_a_record_that_overflows_is_named_and_stops_no_other(self):
+        def overflow(texts):
+            if any("colour" in text or "How often" in text for text in texts):
+                raise FloatingPointError
+
+        self.on_batch = overflow
+        status, _, err = self.command()
+        self.assertEqual(status, 1)
+        self.assertRegex(err, message := "2 have no text .* first on its line 2")
+        found = [json.loads(line)["generated"] for line in self.out.read_text().splitlines()]
+        self.assertEqual([x["text"] is None for x in found], [0, 1, 1, 0, 0, 0])
+        self.assertEqual(found[1]["reason"], "not_finite")
+        self.assert_refused(message)  # It is not tried again, and not forgotten.
+
     def test_the_journal_is_as_private_as_the_output(self):
         self.out.touch(0o600)
         self.answers()
@@ -352,7 +367,8 @@ class ResumingTest(EchoTest):
         Tokenizer.from_pretrained.return_value = dated
         self.on_batch = mock.Mock(side_effect=[None, KeyboardInterrupt, None, None])
         with mock.patch.object(transcript, "datetime") as clock:
-            clock.date.today.return_value = datetime.date(1999, 12, 31)
+            midnight = [datetime.date(1999, 12, 31)], itertools.repeat(datetime.date(2000, 1, 1))
+            clock.date.today.side_effect = itertools.chain(*midnight)
             self.assertEqual(self.command()[0], 130)
         self.assertEqual({x["generated"]["text"][:6] for x in self.answers()}, {"0 1999"})
 
