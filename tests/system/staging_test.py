@@ -17,6 +17,7 @@ from absl.testing import absltest, parameterized
 from anchor_jax import AnchorConfig
 from anchor_jax.cache.kv_cache import KVCache
 from anchor_jax.models import Calibration, Llama
+from anchor_jax.models.calibration import Shape
 from anchor_jax.models.weights import saving
 from anchor_jax.system import files, plotting, staging, tensors
 from tests import support
@@ -38,7 +39,7 @@ WRITERS = {
     "plot": save_plot,
     "json": files.write_json,
     "tensors": lambda path, number: tensors.write(path, {"x": np.full(3, number)}, {}),
-    "calibration": lambda path, n: Calibration(((n,),), AnchorConfig(), 9, (1,) * 5).save(path),
+    "calibration": lambda path, n: Calibration(((n,),), AnchorConfig(), 9, Shape(1, 1)).save(path),
 }
 
 
