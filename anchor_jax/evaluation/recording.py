@@ -95,12 +95,18 @@ class InstrumentedAttend[Given, Record]:
         sink_logits: ArrayLike | None = None,
         lookahead: bool | None = None,
         implementation: Implementation = None,
+        return_residual: bool = False,
         **others: object,
     ) -> jax.Array:
         self._was_called = True
         check_left_to_attend(others)
         if others:
             raise TypeError(f"attend takes no {', '.join(others)} while a model is measured")
+        if return_residual:
+            raise ValueError(
+                "attend returns no residual while a model is measured, got return_residual=True; "
+                "a layer's attention must be one call"
+            )
         _check_not_in_shard_map()
         layer = checked_layer(layer)
 

@@ -204,6 +204,30 @@ class WrappingTest(parameterized.TestCase):
             np.testing.assert_allclose(records[0], first, atol=1e-4)
         self.assertIs(NNX.weights.get_value(), WEIGHTS)
 
+    def test_an_nnx_model_is_left_as_it_was(self):
+        model = NnxDecoder()
+        before = dict(vars(model))
+        held = {"model": model}
+        run = nnx.jit(NnxDecoder.__call__)
+
+        def helper(tokens, attend):
+            return run(model, tokens, attend)
+
+        def sowing(tokens, attend):
+            out = looped(tokens, functools.partial(attend, return_residual=False))
+            model.logits = nnx.Intermediate(out)
+            return out
+
+        for logits in (helper, lambda *x: helper(*x), functools.partial(run, model), sowing):
+            layout = FunctionSubject(logits, None).layout(SHORT)
+            self.assertEqual(layout.layers_and_heads, (LAYERS, HEADS))
+        with self.assertRaisesRegex(Exception, "different trace level") as raised:
+            measure(lambda *x: run(held["model"], *x), SHORT)
+        self.assertIn("nnx.clone", raised.exception.__notes__[0])
+        self.assertIs(model, held["model"])
+        self.assertEqual(vars(model).keys(), before.keys())
+        self.assertIs(model.weights.get_value(), WEIGHTS)
+
     def test_weights_are_arguments_and_not_constants(self):
         factors = np.ones((LAYERS, 1, HEADS), np.float32)
         program = FunctionSubject(scanned, None).differentiable(SHORT, Scaled(), factors)
@@ -283,6 +307,7 @@ class MistakeTest(parameterized.TestCase):
         (lambda tokens, attend: looped(tokens[:, 1:], attend), "a row for each"),
         (passing(config=FINE), "takes no config"),
         (passing(window=3), "takes no window"),
+        (passing(return_residual=True), "no residual"),
         ("a/model", "must be a function"),
     )
     def test_a_function(self, logits, message):
