@@ -14,7 +14,6 @@ is a start of what the records and the journal spell, and the next run need only
 import array
 import contextlib
 import datetime
-import fcntl
 import itertools
 import json
 import os
@@ -22,6 +21,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
+
+import filelock
 
 from anchor_jax.answering.records import Records
 
@@ -74,17 +75,18 @@ def earlier_header(out: Path) -> Header | None:
 def claimed(out: Path, header: Header, records: Records, field: str) -> Iterator["Output"]:
     """Holds an output that is new, empty or this same run's. Any other is left untouched."""
     earlier_header(out)  # Refuses before a journal is created.
-    mode = out.stat().st_mode & 0o777 if out.exists() else 0o666  # It is as private as the output.
-    with open(os.open(journal_of(out), os.O_RDWR | os.O_CREAT, mode), "r+b") as journal:
-        try:
-            fcntl.flock(journal, fcntl.LOCK_EX | fcntl.LOCK_NB)  # A kill releases it too.
-        except BlockingIOError as error:
-            raise ValueError(f"another process is answering into {out}") from error
+    try:
+        lock = filelock.FileLock(f"{journal_of(out)}.lock").acquire(blocking=False)
+    except filelock.Timeout as error:
+        raise ValueError(f"another process is answering into {out}") from error
 
+    with lock:  # A kill releases it too.
         if (earlier := earlier_header(out)) is not None:
             _check_same(out, earlier, header)
         else:
-            journal.truncate(0)
+            # The journal is as private as the output.
+            mode = out.stat().st_mode & 0o777 if out.exists() else 0o666
+            os.close(os.open(journal_of(out), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode))
             _append(journal_of(out), 0, [header.spelt()])
             _append(out, 0, [])
         yield Output(out, records, field)

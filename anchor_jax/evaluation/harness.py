@@ -133,7 +133,9 @@ class HarnessModel(TemplateLM):
         self.model = model.with_attention(None) if dense else model
         self.max_length = max_length or model.config.max_position_embeddings
         known = model._generation.fields if generation_config is None else generation_config
-        self._fields = {"eos_token_id": model.config.stop_tokens} if known is None else dict(known)
+        self._fields: dict[str, Any] = dict(
+            {"eos_token_id": model.config.stop_tokens} if known is None else known
+        )
         self._commit = own.commit if own else ""
         # The harness files its results under this name.
         self.config = types.SimpleNamespace(_name_or_path=own.name if own else _NAME)
@@ -309,7 +311,8 @@ class HarnessModel(TemplateLM):
             raise ValueError(f"the task's generation_kwargs {unknown} are not supported")
         if "top_k" in task:
             task["top_k"] = task["top_k"] or 0  # None turns it off, and the default is 50.
-        fields = generating.fields_of(self._fields | {"max_length": None} | task)
+        entries: dict[str, Any] = {**self._fields, "max_length": None, **task}
+        fields = generating.fields_of(entries)
         generating.check_supported(fields, "the task, or the checkpoint's generation config,")
 
         tokens = self.tokenizer.encode(

@@ -69,7 +69,8 @@ def completions(
             chunk_size=chunk_size, is_whole=False, spare=longest - len(start), progress=progress
         )
         prefill = reserve.fitted(prefill, model, longest)
-        _, cache = prefill(model, *aligned(model.config, [list(start)], None), None)
+        ids, counts = aligned(model.config, np.asarray([start]), None)
+        _, cache = prefill(model, ids, counts, None)
         batcher = dataclasses.replace(batcher, start=start, start_cache=cache)
     yield from batcher.answer(prompts, lengths, request, seeds)
 
