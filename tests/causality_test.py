@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from flax import nnx
 
@@ -60,6 +61,7 @@ def tiny():
     return Llama.from_pretrained(support.tiny_folder(), "float32", CONFIG)
 
 
+@pytest.mark.slow
 class OpTest(parameterized.TestCase):
     def test_under_differentiation_over_offsets_padding_and_segments(self):
         leaks = 0
@@ -119,6 +121,7 @@ class OpTest(parameterized.TestCase):
             anchor_attention(*arrays, stripes=stripes, lookahead=False)
 
 
+@pytest.mark.slow
 class ModelTest(parameterized.TestCase):
     @parameterized.parameters(("llama", 700), ("qwen3_moe", 450))
     def test_logits(self, kind, length):

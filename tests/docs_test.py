@@ -4,6 +4,7 @@ import re
 
 import chex
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from flax import nnx
 
@@ -26,6 +27,7 @@ class DocsTest(parameterized.TestCase):
         "docs/calibration.md",
         "CHANGELOG.md",
     )
+    @pytest.mark.slow
     def test_examples_run(self, page):
         text = (support.ROOT / page).read_text(encoding="utf-8").partition(HOST_RECIPE)[0]
         examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)

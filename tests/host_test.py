@@ -7,6 +7,7 @@ import types
 
 import jax
 import numpy as np
+import pytest
 from absl.testing import absltest
 from flax import nnx
 
@@ -37,6 +38,7 @@ def dense(query, key, value, layer, **arguments):
 
 
 class MaxTextTest(absltest.TestCase):
+    @pytest.mark.slow
     def test_the_recipe(self):
         """One test, since each process that got a part of it would run the whole recipe."""
         self.check_dense_attention_gives_the_hosts_own_logits()

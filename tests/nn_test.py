@@ -5,6 +5,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from flax import nnx
 
@@ -103,6 +104,7 @@ class CacheTest(parameterized.TestCase):
         )
 
     @parameterized.parameters((SPARSE,), (None,))
+    @pytest.mark.slow
     def test_chunks_equal_one_pass(self, config):
         layer = self.layer(config)
         first, cache = layer(X[:, :384], cache=layer.init_cache(2, 600), q_offset=0)
@@ -192,6 +194,7 @@ class FeatureTest(parameterized.TestCase):
     IDS = np.repeat([[0, 1, 0], [5, 5, 2]], [100, 380, 40], 1)
 
     @parameterized.parameters((None, 150), (DENSE, None), (None, None))
+    @pytest.mark.slow
     def test_one_pass_chunks_and_decoding_agree_with_the_op(self, config, window):
         features = {
             "local_window_size": window,
@@ -222,6 +225,7 @@ class FeatureTest(parameterized.TestCase):
         chex.assert_trees_all_equal(slopes(layer, padded), slopes(layer, X[:, :9]))
         chex.assert_tree_all_finite(slopes(layer, padded))
 
+    @pytest.mark.slow
     def test_long_rope_goes_by_each_segments_own_length(self):
         scaling = {"rope_type": "longrope", "short_factor": [1] * 4, "long_factor": [9] * 4}
         scaling |= {"factor": 4, "original_max_position_embeddings": 128}
@@ -243,6 +247,7 @@ class FeatureTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "cached keys no longer fit"):
             layer(x[:, 200:400], segment_ids=ids, cache=cache.truncate(200))
 
+    @pytest.mark.slow
     def test_decoding_keeps_a_nan_in_its_segment(self):
         layer = AnchorAttention(4, 32, config=None, rngs=nnx.Rngs(0))
         run = functools.partial(jitted, layer, segment_ids=np.repeat([[0, 1]], 8, 1))
@@ -263,6 +268,7 @@ class DensityTest(parameterized.TestCase):
     def layer(self, config=SPARSE):
         return AnchorAttention(4, 32, num_kv_heads=2, config=config, rngs=nnx.Rngs(0))
 
+    @pytest.mark.slow
     def test_a_prompts_last_block_is_dense_and_the_sown_density_counts_it(self):
         layer, ends = self.layer(AnchorConfig(theta=0.5, step=1)), np.array([600, 500])
 

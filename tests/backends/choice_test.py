@@ -14,6 +14,7 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import pytest
 from absl.testing import absltest, parameterized
 from jax._src import distributed
 from jax._src.lib import _jax
@@ -216,6 +217,7 @@ class FirstUseTest(parameterized.TestCase):
         ("bad address", "ILLEGAL_ADDRESS"),
         ("crash", "exit status -11"),
     )
+    @pytest.mark.slow
     def test_a_failure_takes_the_next_backend_in_this_process_and_later_ones(self, trouble, why):
         self.troubles["mosaic"] = trouble
         for _ in range(2):

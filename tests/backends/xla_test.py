@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 from anchor_jax import AnchorConfig, anchor_attention
@@ -13,14 +14,17 @@ class Float32Test(suite.BackendSuite, absltest.TestCase):
     head_dim = 40
 
 
+@pytest.mark.slow
 class Bfloat16Test(suite.BackendSuite, absltest.TestCase):
     dtype = jnp.bfloat16
 
 
+@pytest.mark.slow
 class Float16Test(suite.BackendSuite, absltest.TestCase):
     dtype = jnp.float16
 
 
+@pytest.mark.slow
 class LongerTest(parameterized.TestCase):
     @parameterized.parameters(
         (4092, AnchorConfig(theta=7.0)),

@@ -7,6 +7,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest
 
 from anchor_jax import AnchorConfig, backends
@@ -32,6 +33,7 @@ def hang():
 
 
 class BenchTest(absltest.TestCase):
+    @pytest.mark.slow
     def test_op(self):
         plot = support.scratch(self) / "plot.png"
         flags = (*SMALL, "--density=0.6", "--only=op", "--plot", plot)
@@ -53,6 +55,7 @@ class BenchTest(absltest.TestCase):
         self.assertEqual(two, {"devices": 2, "dealt": 1, "by_heads": 1})
         self.assertIsNone(three["by_heads"])
 
+    @pytest.mark.slow
     def test_a_wrong_answer_gets_no_figure(self):
         right = op.anchor_attention
         with (
@@ -97,6 +100,7 @@ class BenchTest(absltest.TestCase):
         self.assertEqual(report.decoding_table([row])[2], ["transformers", "250.0 ms a token"])
 
     @absltest.skipUnless(jax.default_backend() == "cpu", "transformers is the CPU's baseline")
+    @pytest.mark.slow
     def test_whole_model_beside_transformers(self):
         python = support.scratch(self) / "python"
         python.write_text(
@@ -115,6 +119,7 @@ class BenchTest(absltest.TestCase):
         self.assertEqual(status, 0)
         self.assertRegex(out, r"density +0\.(79|80)")
 
+    @pytest.mark.slow
     def test_the_table_times_the_default_config_with_a_theta_beside_it(self):
         with mock.patch.object(op, "CPU_CASES", (op.Case(2048, 0.6, 2, 1, 64),)):
             (row,) = support.command_json("bench", "--repeats=1")["results"]

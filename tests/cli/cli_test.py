@@ -7,6 +7,7 @@ import subprocess
 import sys
 from unittest import mock
 
+import pytest
 import safetensors.numpy
 from absl.testing import absltest, parameterized
 
@@ -229,6 +230,7 @@ class SelftestTest(absltest.TestCase):
         super().setUp()
         self.enter_context(mock.patch.dict(os.environ, XDG_CACHE_HOME=str(support.scratch(self))))
 
+    @pytest.mark.slow
     def test_passes(self):
         """In this process, and on three groups, since the reference's time is quadratic."""
 

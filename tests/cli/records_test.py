@@ -13,6 +13,7 @@ import tracemalloc
 from pathlib import Path
 from unittest import mock
 
+import pytest
 from absl.testing import absltest, parameterized
 
 from anchor_jax.answering import output, run
@@ -82,6 +83,7 @@ class AnswersTest(FolderTest):
         wanted = {name: found[name] for name in ("text", "reason", "prompt_tokens")}
         return wanted | {"new_tokens": len(found["tokens"])}
 
+    @pytest.mark.slow
     def test_each_answer_is_that_of_its_record_alone(self):
         raw = ("--raw", "--temperature=0.8", "--top-k=20", "--repetition-penalty=1.3", "--seed=7")
         for flags in ((), raw):
@@ -96,6 +98,7 @@ class AnswersTest(FolderTest):
         self.assertEqual(found, [self.alone(x, *flags) for x in RECORDS])
         self.assertIn("stop_string", [x["reason"] for x in found])
 
+    @pytest.mark.slow
     def test_a_shared_document_is_prefilled_once(self):
         with mock.patch.object(prefill, "prefill_step", wraps=prefill.prefill_step) as step:
             prompt_tokens = sum(x["generated"]["prompt_tokens"] for x in self.answers())
@@ -205,6 +208,7 @@ class ReadingTest(EchoTest):
         self.assertIn("give a question, or --data", support.command("generate")[2])
         self.assertIn("--out does not go with", support.command("generate", "Why?", "--out=a")[2])
 
+    @pytest.mark.slow
     def test_ten_times_the_records_take_less_memory_than_their_text(self):
         def peak_and_size(count):
             self.out.unlink(missing_ok=True)

@@ -7,6 +7,7 @@ import os
 from unittest import mock
 
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 from anchor_jax import AnchorConfig
@@ -38,6 +39,7 @@ def measured(plan, tokens, budget=None):
 
 
 class CalibrateTest(absltest.TestCase):
+    @pytest.mark.slow
     def test_the_keys_go_to_the_heads_that_matter(self):
         plan = calibrate(uneven(), FIT, density=0.96)
         budgets = np.array(plan.budgets)
@@ -48,6 +50,7 @@ class CalibrateTest(absltest.TestCase):
         tries = (measured(plan, OTHER, x) for x in np.geomspace(4, 1e-3, 40))
         self.assertLess(kl, next(kl for found, kl in tries if found >= density))
 
+    @pytest.mark.slow
     def test_a_kl_is_met_on_both_texts(self):
         plan = calibrate(uneven(), FIT, max_kl=1e-4, held_out=OTHER)
         kls = [measured(plan, tokens)[1] for tokens in (FIT, OTHER)]
@@ -61,6 +64,7 @@ class CommandTest(parameterized.TestCase):
         self.enter_context(mock.patch.dict(os.environ, XDG_CACHE_HOME=str(self.folder)))
         self.model = ("--model", support.tiny_folder(), "--dtype=float32")
 
+    @pytest.mark.slow
     def test_a_plan_gives_prefill_what_calibrate_reported(self):
         out, text = self.folder / "plan.json", self.folder / "text.txt"
         text.write_text(texts.read(None).content[:3000])
@@ -100,9 +104,11 @@ class CommandTest(parameterized.TestCase):
         ("eval", "--tasks=fidelity", "--tokens=128"),
         ("bench", "--tokens=128", "--repeats=1"),
     )
+    @pytest.mark.slow
     def test_the_commands_take_a_plan_and_warn_past_its_length(self, *command):
         self.warned(*command, "--calibration", self.plan_of_100_tokens("plan.json"))
 
+    @pytest.mark.slow
     def test_plans_share_no_saved_answers(self):
         flags = ("eval", "--tasks=needle", "--cases=1", "--tokens=250", "--calibration")
         self.warned(*flags, self.plan_of_100_tokens("plan.json"))

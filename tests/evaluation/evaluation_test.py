@@ -7,6 +7,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 from anchor_jax import AnchorConfig
@@ -128,6 +129,7 @@ class RetrievalTest(parameterized.TestCase):
 
 
 class FidelityTest(absltest.TestCase):
+    @pytest.mark.slow
     def test_against_whole_logits(self):
         tokens = support.random_tokens(900)
         scores = report.as_json(measure(tiny(), tokens))
@@ -172,6 +174,7 @@ class DecisionTest(parameterized.TestCase):
         self.assertEqual(got[0], use)
         self.assertIn(reason, got[1])
 
+    @pytest.mark.slow
     def test_the_yardsticks_are_those_of_the_models_that_a_user_would_load(self):
         tokens = support.random_tokens(900)
         got = decision.decide(tiny(), tokens, {}, None, Store(support.scratch(self), tiny()))
@@ -189,6 +192,7 @@ class CommandTest(absltest.TestCase):
         self.enter_context(mock.patch.dict(os.environ, XDG_CACHE_HOME=str(self.folder)))
         self.flags = ("eval", "--model", support.tiny_folder(), "--dtype=float32")
 
+    @pytest.mark.slow
     def test_tasks_and_pictures(self):
         flags = ("--tokens=900", "--theta=4", "--step=1", "--cases=2", "--plots", self.folder)
         status, out, _ = support.command(*self.flags, *flags, "--tasks", "fidelity", "needle")
@@ -214,6 +218,7 @@ class CommandTest(absltest.TestCase):
         self.assertLen(calls, 5)  # Three finished, one was interrupted, and one was left.
         self.assertEqual(resumed["scores"], support.command_json(*flags, "--fresh")["scores"])
 
+    @pytest.mark.slow
     def test_max_kl_prints_the_sparsest_setting_that_meets_it(self):
         flags = (*self.flags, "--tokens=900")
         found = support.command_json(*flags, "--max-kl=0.001", "--theta=4", "--step=1")
@@ -226,6 +231,7 @@ class CommandTest(absltest.TestCase):
         self.assertAlmostEqual(judge.quickly(config)["kl"] / printed["kl"], 1, delta=1e-3)
         self.assertGreater(judge.quickly(AnchorConfig(theta=config.theta - 0.25))["kl"], 0.001)
 
+    @pytest.mark.slow
     def test_compare_at_equal_density(self):
         flags = ("--tokens=1024", "--compare", "0.9", "1", "--plots", self.folder)
         some = {name: methods.METHODS[name] for name in ("variance rule", "best stripes")}

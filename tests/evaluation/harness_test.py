@@ -14,6 +14,7 @@ from unittest import mock
 import huggingface_hub.constants
 import lm_eval.tasks
 import numpy as np
+import pytest
 import transformers
 from absl.testing import absltest, parameterized
 
@@ -436,6 +437,7 @@ class CommandTest(Base):
 
 
 class HarnessTest(Base):
+    @pytest.mark.slow
     def test_the_command(self):
         """With the harness's own tasks listed too."""
         folder = local_tasks.write(support.scratch(self))

@@ -6,6 +6,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from flax import nnx
 
@@ -107,6 +108,7 @@ def by_hand(logits, tokens, plan):
 
 
 class ScannedDecoderTest(absltest.TestCase):
+    @pytest.mark.slow
     def test_it_is_calibrated_measured_and_run(self):
         with support.compiles() as compiled:
             plan = calibrate(jitted, TOKENS, density=0.8, attention=FINE)
@@ -126,11 +128,13 @@ class ScannedDecoderTest(absltest.TestCase):
         pictures = report.plot(support.scratch(self) / "new")
         self.assertEqual([path.read_bytes()[1:4] for path in pictures], [b"PNG"] * 3)
 
+    @pytest.mark.slow
     def test_keeping_every_key_costs_nothing(self):
         report = measure(jitted, TOKENS[0], AnchorConfig(rule="mean", theta=np.inf))
         self.assertLess(report.kl, 1e-6)
         self.assertEqual((report.density, report.densities.shape), (1, (LAYERS, HEADS)))
 
+    @pytest.mark.slow
     def test_packed_and_padded_sequences(self):
         tokens, lengths = support.random_tokens(2, 1024), np.array([1024, 800])
         segments = np.arange(1024) >= np.array([[100], [0]])  # They bind it to its length.
@@ -150,6 +154,7 @@ class ScannedDecoderTest(absltest.TestCase):
         self.assertAlmostEqual(report.kl / counted.mean(), 1, delta=0.01)
         self.assertAlmostEqual(report.kl_by_block[7] / kl[0, 896:].mean(), 1, delta=0.01)
 
+    @pytest.mark.slow
     def test_the_ops_other_arguments(self):
         scoring = {"scale": 0.4, "logits_soft_cap": 3.0, "sink_logits": np.arange(HEADS)}
 
@@ -245,6 +250,7 @@ class WrappingTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "reused an earlier trace"):
             measure(logits, SHORT)
 
+    @pytest.mark.slow
     def test_on_a_mesh(self):
         found, _ = support.finish(support.start(on_a_mesh, JAX_NUM_CPU_DEVICES="4"))
         self.assertAlmostEqual(found["explicit"]["density"], 0.8, delta=0.02)

@@ -4,6 +4,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 from anchor_jax import AnchorConfig
@@ -47,6 +48,7 @@ class AloneTest(parameterized.TestCase):
     @parameterized.parameters(
         {}, {"temperature": 1.0, "top_k": 20, "seed": 5, "repetition_penalty": 1.5}
     )
+    @pytest.mark.slow
     def test_as_sequences_end_and_their_batch_shrinks(self, **sampling):
         # The context is 40, so the long prompts end early, and the others go on in a batch of 4.
         prompts = prompts_of(3, 38, 31, 1, 40, 35, 9, 36)
@@ -68,12 +70,14 @@ class AloneTest(parameterized.TestCase):
         done = self.assert_as_alone(model, prompts, max_new_tokens=12, **stops)
         self.assertContainsSubset(["stop_token", "stop_string"], done.reasons)
 
+    @pytest.mark.slow
     def test_sparse_prompts_beside_short_ones(self):
         done = self.assert_as_alone(sparse(), prompts_of(250, 700, 200, 600), max_new_tokens=4)
         dense = sparse().with_attention(None)
         exact = generate(dense, prompts_of(250, 700)[1:], max_new_tokens=1, details=True)
         self.assertGreater(abs(done.logprobs[1][0] - exact.logprobs[0][0]), 1e-3)
 
+    @pytest.mark.slow
     def test_on_both_sides_of_longropes_switch(self):
         model = Llama.from_pretrained(support.DATA / "phi3", "float32", None)
         switch, size = model.config.rope.switch, model.config.vocab_size
@@ -170,6 +174,7 @@ class WarmUpTest(absltest.TestCase):
         other.warm_up_test = self.id()
         return other
 
+    @pytest.mark.slow
     def test_twenty_questions_compile_nothing(self):
         model, reports = self.own_model(sparse()), []
         warm_up(model, 500, 8, progress=lambda *report: reports.append(report))

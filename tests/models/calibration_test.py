@@ -8,6 +8,7 @@ import warnings
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 from anchor_jax import AnchorConfig, KVCache, anchor_attention
@@ -123,6 +124,7 @@ class ModelTest(parameterized.TestCase):
         self.assertEqual(tiny().with_attention(BUDGET).attention, BUDGET)
 
     @parameterized.named_parameters(("calibration", PLAN), ("budget", BUDGET))
+    @pytest.mark.slow
     def test_a_prompts_last_block_is_dense_and_is_counted(self, setting):
         logits, density = by_hand(setting, 128)
         self.assertGreater(np.abs(logits - by_hand(setting, 0)[0])[0, -1].max(), 0.01)
@@ -132,6 +134,7 @@ class ModelTest(parameterized.TestCase):
         # The last block of 800 tokens lies in two of these chunks.
         assert_close(tiny(setting).prefill(TOKENS, chunk_size=256)[0], logits[:, -1])
 
+    @pytest.mark.slow
     def test_a_short_continuation_is_dense_also_beside_a_long_one(self):
         tokens = TOKENS.repeat(2, 0)
         _, prefix = tiny(None).prefill(tokens[:, :600])
@@ -147,6 +150,7 @@ class ModelTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "differs in its attention"):
             KVCache.load(path, tiny(BUDGET))
 
+    @pytest.mark.slow
     def test_on_a_mesh(self):
         process = support.start(on_a_mesh, JAX_NUM_CPU_DEVICES="4")
         (logits, density, budgets), _ = support.finish(process)

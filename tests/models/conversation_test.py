@@ -8,6 +8,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import safetensors.numpy
 from absl.testing import absltest, parameterized
 
@@ -272,6 +273,7 @@ class ErasedTextTest(parameterized.TestCase):
 
         np.testing.assert_equal(file_after(prose(250, 1)), file_after(prose(200, 2)))
 
+    @pytest.mark.slow
     def test_the_questions_of_a_batch(self):
         chat = self.start(document := prose(650, 0))
         chat.ask_each([prose(200, 1) + x for x in "ab"], **FEW)

@@ -8,6 +8,7 @@ import shutil
 import chex
 import jax
 import numpy as np
+import pytest
 import safetensors.numpy
 from absl.testing import absltest, parameterized
 from flax import nnx
@@ -72,6 +73,7 @@ class FamilyTest(parameterized.TestCase):
         model.save_pretrained(folder)
         assert_close(model(tokens), Llama.from_pretrained(folder, "float32", None)(tokens))
 
+    @pytest.mark.slow
     def test_calibrate_and_eval_count_the_global_layers(self):
         longer = {"config_overrides": {"max_position_embeddings": 1024}}
         model, tokens = (

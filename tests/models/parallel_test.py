@@ -11,6 +11,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import AxisType
@@ -140,25 +141,30 @@ class ParallelTest(parameterized.TestCase):
         self.assertEqual(result["shards"], [[2, 128 // ways, 64], *keys])
         self.assertTrue(result["grew_intact"])
 
+    @pytest.mark.slow
     def test_tensor_and_sequence_parallel(self):
         process = support.start(meshes_on_eight, support.tiny_folder(), JAX_NUM_CPU_DEVICES="8")
         for (kind, sizes), result in zip(MESHES, support.finish(process)[0], strict=True):
             with self.subTest(f"{kind} {sizes}"):
                 self.assert_equals_plain(result, sizes["model"], sizes.get("sequence", 1))
 
+    @pytest.mark.slow
     def test_quantized_weights_and_adapters(self):
         alone, sharded = self.on_four(quantized_on_two, support.tiny_folder())
         np.testing.assert_allclose(sharded, alone, atol=1e-4)
 
+    @pytest.mark.slow
     def test_every_kind_of_layer_with_lengths_that_do_not_divide(self):
         errors, _ = support.finish(support.start(families_on_six, JAX_NUM_CPU_DEVICES="6"))
         np.testing.assert_array_less(errors, 1e-4)
 
+    @pytest.mark.slow
     def test_a_padded_batch_its_dense_end_a_saved_cache_and_eval(self):
         arguments = (support.tiny_folder(), str(support.scratch(self) / "cache"))
         for alone, sharded in zip(*self.on_four(more_on_four, *arguments), strict=True):
             np.testing.assert_allclose(sharded, alone, atol=1e-4)
 
+    @pytest.mark.slow
     def test_two_processes(self):
         folder, port = support.tiny_folder(), free_port()
         hosts = [support.start(model_on_one_of_two_hosts, folder, port, rank) for rank in (0, 1)]

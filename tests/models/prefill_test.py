@@ -6,6 +6,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 from anchor_jax import AnchorConfig
@@ -112,6 +113,7 @@ class PrefillTest(parameterized.TestCase):
         jax.eval_shape(lambda x: model.with_attention(SPARSE)(x), TOKENS)
         self.assertEqual(model.attention, AnchorConfig())
 
+    @pytest.mark.slow
     def test_a_models_density_leaves_padding_out(self):
         model = tiny(SPARSE)
 

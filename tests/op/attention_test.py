@@ -6,6 +6,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 from anchor_jax import AnchorConfig, anchor_attention, select_stripes
@@ -134,6 +135,7 @@ class BehaviourTest(parameterized.TestCase):
             out = chunk(query[:, offset : offset + 128], offset, np.full(2, offset + 128))
             chex.assert_trees_all_close(out, attend(*inputs())[:, offset : offset + 128], atol=2e-5)
 
+    @pytest.mark.slow
     def test_no_batch_axis(self):
         arrays, ids = inputs(), np.arange(700) // 600
         got = attend(

@@ -10,6 +10,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 from anchor_jax import AnchorConfig, anchor_attention, select_stripes
@@ -33,6 +34,7 @@ class DenseTest(parameterized.TestCase):
         ("few rows", 9, {}),
         ("many rows", 300, {"logits_soft_cap": 6.0, "sink_logits": [5.0, -1.0]}),
     )
+    @pytest.mark.slow
     def test_output_and_gradients_with_nan_in_the_padding(self, rows, features):
         where = {"q_offset": [700 - rows, 3], "key_value_seq_lengths": [700, 8], "scale": 0.1}
         where |= features
@@ -57,6 +59,7 @@ class DenseTest(parameterized.TestCase):
             want[2][b, :, kv] += found[2]
         chex.assert_trees_all_close(list(got), want, atol=1e-4, rtol=1e-4)
 
+    @pytest.mark.slow
     def test_the_log_sum_exp_is_jaxs_and_every_key_is_a_stripe(self):
         got = anchor_attention(*ARRAYS, config=None, scale=0.1, return_residual=True)
         theirs = functools.partial(jax.nn.dot_product_attention, scale=0.1, is_causal=True)
@@ -112,6 +115,7 @@ class TracedWindowTest(parameterized.TestCase):
     def test_a_negative_one_gives_nan(self):
         self.assertTrue(np.isnan(windowed(-1)).all())
 
+    @pytest.mark.slow
     def test_scanned_layers_have_the_gradients_of_their_own_calls(self):
         op = functools.partial(anchor_attention, key=KEY, value=VALUE, config=CONFIG)
 
@@ -157,6 +161,7 @@ class ValueSizeTest(parameterized.TestCase):
 
 
 class InterpretedKernelsTest(absltest.TestCase):
+    @pytest.mark.slow
     def test_a_traced_window_and_longer_values(self):
         query, key, value = striped_inputs(0, (1, 520, 1, 64), 1, jnp.bfloat16, 1)
         arrays = (query[:, 400:, :, :32], key[..., :32], value)

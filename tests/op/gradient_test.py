@@ -6,6 +6,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from flax import nnx
 
@@ -86,6 +87,7 @@ class GradientTest(parameterized.TestCase):
             error = (up - down) / 2e-5 - (np.float64(slope) * way).sum()
             self.assertLess(abs(error), 1e-4 * np.linalg.norm(slope), i)
 
+    @pytest.mark.slow
     def test_jit_vmap_scan_remat_and_given_stripes(self):
         slopes = functools.partial(jax.grad, argnums=(0, 1, 2))
         stripes = select_stripes(*ARRAYS[:2], config=SPARSE, lookahead=False)

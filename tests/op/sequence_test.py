@@ -4,6 +4,7 @@ import functools
 
 import jax
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from jax.sharding import AxisType
 
@@ -56,6 +57,7 @@ def errors_on_eight():
 
 
 class SequenceTest(parameterized.TestCase):
+    @pytest.mark.slow
     def test_stripes_results_and_gradients_are_those_of_one_device(self):
         found, _ = support.finish(support.start(errors_on_eight, JAX_NUM_CPU_DEVICES="8"))
         for case, ((stripes, *errors), shard) in zip(SHARDS, found, strict=True):

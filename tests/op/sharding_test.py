@@ -9,6 +9,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest
 from jax.sharding import AxisType
 
@@ -217,6 +218,7 @@ class CompilationCacheTest(absltest.TestCase):
 
 
 class ShardingTest(absltest.TestCase):
+    @pytest.mark.slow
     def test_on_four_devices(self):
         (by_kind, other_uses, decoder), _ = support.finish(
             support.start(on_four, JAX_NUM_CPU_DEVICES="4")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 import tokenizers
 from absl.testing import absltest
 
@@ -109,6 +110,7 @@ class LossTest(absltest.TestCase):
             places=3,
         )
 
+    @pytest.mark.slow
     def test_held_stripes_are_the_ones_used_and_those_that_flip_change_the_slope(self):
         """In three groups, the middle one is folded onto itself."""
         model = self.model.with_attention(AnchorConfig(budget=0.9))
@@ -132,6 +134,7 @@ class LossTest(absltest.TestCase):
         held, _ = jax.jit(objective.holding_loss)(tuned, None, frozen, batch)
         self.assertAlmostEqual(float(held), float(objective.loss(tuned, frozen, batch)), places=5)
 
+    @pytest.mark.slow
     def test_a_step_runs_at_8k_tokens_through_sparse_attention(self):
         narrow = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
         folder = support.write_checkpoint(support.scratch(self), **narrow)
@@ -147,6 +150,7 @@ class LossTest(absltest.TestCase):
 
 
 class BenchmarksTest(absltest.TestCase):
+    @pytest.mark.slow
     def test_the_baselines_learn_and_the_score_is_of_the_right_label(self):
         model = Llama.from_pretrained(support.tiny_folder(), attention=None)
         examples = [Example([1, 2, 3], [10]), Example([4, 5, 6], [11])]

@@ -10,6 +10,7 @@ from unittest import mock
 
 import filelock
 import numpy as np
+import pytest
 import safetensors.numpy
 from absl.testing import absltest, parameterized
 
@@ -91,6 +92,7 @@ class TuneTest(parameterized.TestCase):
         self.assertEqual(support.command_json(*words)["text"], "a")
         self.assert_refused("tuned at 4 bits, not 8", *words, "--bits", 8)
 
+    @pytest.mark.slow
     def test_a_killed_run_resumes_to_the_same_weights(self):
         out = support.scratch(self)
         process = support.start(killed_while_saving_step_5, *arguments(out, *FLAGS["lora"]))
@@ -99,6 +101,7 @@ class TuneTest(parameterized.TestCase):
         self.assertEqual(process.returncode, -signal.SIGKILL)
         self.check_it_resumes(out, "lora")
 
+    @pytest.mark.slow
     def test_a_run_on_the_integers_resumes_to_the_same_weights(self):
         out = support.scratch(self)
         full_disk = mock.Mock(side_effect=OSError("no space left"))
