@@ -112,7 +112,8 @@ class Conversation:
     def ask_each(self, texts: Sequence[str], **settings: Unpack[Settings]) -> list[str]:
         """Answers several next questions in batches, and keeps none of them in `messages`.
 
-        What they start with is prefilled once, and each gets a copy of that cache while it runs.
+        What comes before them is prefilled once, and each gets a copy of that cache while it runs.
+        So each answer is the one that `fork().ask` gives.
 
         Args:
             texts: The questions.
@@ -130,6 +131,9 @@ class Conversation:
 
         lengths = [len(prompt) for prompt in prompts]
         start = prompts[0][: min(common_start(prompts[0], prompt[:-1]) for prompt in prompts)]
+        if self._prefix.model.attention is not None:
+            # Where a sparse prefill is cut moves its result, so no other question may move the cut.
+            start = start[: len(self._transcript.settled())]
         self._leave_cache_to_stream()
         self._prefix.read(start, spare=max(lengths) - len(start) + request.max_new_tokens)
 

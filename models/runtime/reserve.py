@@ -7,25 +7,41 @@ gives every lone sequence the same capacity.
 
 import dataclasses
 import weakref
+from typing import NamedTuple
 
+from anchor_jax.models.calibration import Setting
 from anchor_jax.models.runtime.llama import Llama
 from anchor_jax.models.runtime.prefill import Prefill
 
-# By the id of the embedding's array. So `with_attention` and a conversation's copy of the model,
-# which share its weights, share this too.
-_CAPACITIES: dict[int, int] = {}
+
+class Reservation(NamedTuple):
+    """The lengths that a model was warmed up for. All are 0 if it was not."""
+
+    prompt_tokens: int = 0
+    new_tokens: int = 0
+    capacity: int = 0
 
 
-def reserve(model: Llama, capacity: int) -> None:
+# By the id of the embedding's array, which a conversation's copy of the model shares; and then by
+# the attention, since each setting has compiles of its own.
+_RESERVATIONS: dict[int, dict[Setting | None, Reservation]] = {}
+
+
+def reserve(model: Llama, reservation: Reservation) -> None:
     weight = model.embed_tokens.get_value()
-    if id(weight) not in _CAPACITIES:
-        weakref.finalize(weight, _CAPACITIES.pop, id(weight))
-    _CAPACITIES[id(weight)] = capacity
+    if id(weight) not in _RESERVATIONS:
+        weakref.finalize(weight, _RESERVATIONS.pop, id(weight))
+    _RESERVATIONS.setdefault(id(weight), {})[model.attention] = reservation
+
+
+def reservation_of(model: Llama) -> Reservation:
+    by_setting = _RESERVATIONS.get(id(model.embed_tokens.get_value()), {})
+    return by_setting.get(model.attention, Reservation())
 
 
 def reserved(model: Llama) -> int:
-    """0 if the model was not warmed up."""
-    return _CAPACITIES.get(id(model.embed_tokens.get_value()), 0)
+    """The capacity, or 0."""
+    return reservation_of(model).capacity
 
 
 def fitted(prefill: Prefill, model: Llama, length: int) -> Prefill:

@@ -50,6 +50,9 @@ def warm_up(
     check_count("max_prompt_tokens", max_prompt_tokens)
     check_count("max_new_tokens", max_new_tokens)
     check_fits(model.config, max_prompt_tokens)
+    earlier = reserve.reservation_of(model)  # What an earlier call promised still holds.
+    max_prompt_tokens = max(max_prompt_tokens, earlier.prompt_tokens)
+    max_new_tokens = max(max_new_tokens, earlier.new_tokens)
     capacity = batch_plan.capacity_for(model, max_prompt_tokens + max_new_tokens)
     prefill = Prefill(max_length=capacity, chunk_size=chunk_size)
 
@@ -69,7 +72,7 @@ def warm_up(
         for done, job in enumerate(jobs, start=1):
             job()
             report(done, len(jobs))
-    reserve.reserve(model, capacity)
+    reserve.reserve(model, reserve.Reservation(max_prompt_tokens, max_new_tokens, capacity))
 
 
 def _lone_jobs(model: Llama, prefill: Prefill, longest: int) -> Iterator[_Job]:

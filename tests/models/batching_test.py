@@ -180,6 +180,9 @@ class WarmUpTest(absltest.TestCase):
         warm_up(model, 500, 8, progress=lambda *report: reports.append(report))
         total = reports[0][1]
         self.assertEqual(reports, [(done, total) for done in range(total + 1)])
+        # Neither undoes the first.
+        warm_up(model, 40, 8, progress=False)
+        warm_up(model.with_attention(None), 8, 8, progress=False)
 
         path, answers = support.scratch(self) / "cache", []
         stored = Conversation(model, tokenizer(), document="tide " * 56)

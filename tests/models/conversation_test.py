@@ -303,8 +303,18 @@ class ErasedTextTest(parameterized.TestCase):
         chat = self.start(prose(650, 0))
         chat.prefill()
         self.assertEqual(chat.prefill(), 0)
-        chat.ask_each([prose(200, 1) + x for x in "ab"], **FEW)
+        chat.ask(prose(200, 1), **FEW)
+        chat.messages.clear()
         self.assertEqual(chat.prefill(), len(chat._prefix.tokens) - 512)
+
+    def test_no_question_of_a_batch_moves_where_the_others_start(self):
+        chat = self.start(prose(650, 0))
+        chat.prefill()
+        settled = list(chat._prefix.tokens)
+        question = prose(200, 1)
+        alone = chat.fork().ask(question, **FEW)
+        self.assertEqual(chat.ask_each([question], **FEW), [alone])
+        self.assertEqual(chat._prefix.tokens, settled)
 
     def test_longrope_keeps_no_sign_of_a_turn_that_crossed_its_switch(self):
         model = Llama.from_pretrained(support.DATA / "phi3", "float32", None)
