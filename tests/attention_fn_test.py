@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from absl.testing import absltest, parameterized
 from flax import nnx
 from jax.sharding import AxisType
@@ -42,6 +43,7 @@ def masks():
 
 
 class MaskTest(parameterized.TestCase):
+    @pytest.mark.slow
     def test_flaxs_masks_give_the_stock_result(self):
         ours = nnx.jit(lambda mask: stock(attention_fn=make_attention_fn(DENSE))(X, mask=mask))
         for name, (mask, real) in masks().items():
@@ -55,6 +57,7 @@ class MaskTest(parameterized.TestCase):
         )
         assert_close(got[real], stock()(X, mask=mask)[real])
 
+    @pytest.mark.slow
     def test_other_masks_raise_or_give_nan(self):
         row, column = np.indices((9, 9))
         causal, x = column <= row, np.ones((2, 9, 2, 8), np.float32)
@@ -76,6 +79,7 @@ class MaskTest(parameterized.TestCase):
                 is_nan = np.isnan(jax.jit(function)(mask))
                 self.assertEqual((is_nan[0].any(), is_nan[1].all()), (False, True))
 
+    @pytest.mark.slow
     def test_nnx_trains_on_a_padded_batch_and_decodes(self):
         (mask, real), found = masks()["padding"], []
         for options in ({}, {"attention_fn": make_attention_fn(DENSE)}):
@@ -91,6 +95,7 @@ class MaskTest(parameterized.TestCase):
             found.append((jax.tree.leaves(nnx.state(layer, nnx.Param)), steps[real[:, :40]]))
         assert_close(*found)
 
+    @pytest.mark.slow
     def test_linen_trains_on_a_padded_batch_and_decodes(self):
         (mask, real), found = masks()["all"], []
         for options in ({}, {"attention_fn": make_attention_fn(DENSE, is_causal=True)}):
@@ -170,6 +175,7 @@ class BroadcastMaskTest(parameterized.TestCase):
         chex.assert_trees_all_equal(*(jax.tree.map(lambda x: x[fits], y) for y in (got, want)))
 
     @parameterized.parameters(((2, 1, 1, -1),), ((2, 2, -1, 1),), ((-1,),))
+    @pytest.mark.slow
     def test_memory_is_in_proportion_to_the_length(self, shape):
         length = 81920
         x = jax.ShapeDtypeStruct((2, length, 2, 8), np.float32)
@@ -178,6 +184,7 @@ class BroadcastMaskTest(parameterized.TestCase):
         # One byte for each pair of positions would be 81,920 bytes a token.
         self.assertLess(compiled.memory_analysis().temp_size_in_bytes / length, 2048)
 
+    @pytest.mark.slow
     def test_batch_axes_that_a_mask_leaves_out(self):
         x = X.reshape(2, 2, 260, 4, 8)
         real = np.arange(260) >= np.array([[0], [60]])
@@ -187,6 +194,7 @@ class BroadcastMaskTest(parameterized.TestCase):
         assert_close(got, want * real[:, None, :, None, None])
 
     @parameterized.parameters(-1e9, -np.inf, np.nan)
+    @pytest.mark.slow
     def test_an_additive_mask_is_not_read_inverted(self, hidden):
         x, positions = np.ones((1, 9, 2, 8), np.float32), np.arange(9)
         function = functools.partial(make_attention_fn(is_causal=True), x, x, x, None)
@@ -209,6 +217,7 @@ class RopeTest(parameterized.TestCase):
         theirs = functools.partial(nnx.dot_product_attention_with_rope, rope=nnx.RoPE())
         return stock(attention_fn=theirs)(spread, mask=is_there, is_causal=True)[0, positions]
 
+    @pytest.mark.slow
     def test_each_sequence_has_its_own_positions(self):
         rows = np.arange(520)
         own = np.stack([2 * rows, rows + 300 * (rows > 99)])
@@ -218,6 +227,7 @@ class RopeTest(parameterized.TestCase):
                 want = np.stack([self.stock_at(*pair) for pair in zip(X, each, strict=True)])
                 assert_close(self.layer()(X, input_positions=positions), want)
 
+    @pytest.mark.slow
     def test_with_no_batch_axis_or_two(self):
         positions = np.arange(520) * np.array([[1], [2]])
         want = self.layer()(X, input_positions=positions)
@@ -274,6 +284,7 @@ class ScoringTest(parameterized.TestCase):
         steps = [self.attend(self.QUERY[:, [t]], causal[t], window) for t in range(9)]
         assert_close(np.concatenate(steps, 1), want)
 
+    @pytest.mark.slow
     def test_a_narrower_band_or_a_negative_window_gives_nan(self):
         causal = np.tri(9, dtype=bool)
         self.assertTrue(np.isnan(self.attend(self.QUERY, np.triu(causal, -1), 2)).all())
@@ -293,6 +304,7 @@ class AttentionFnTest(parameterized.TestCase):
         assert_close(sparse[:, :384], want[:, :384])
         self.assertGreater(jnp.abs(sparse - want).max(), 0.01)
 
+    @pytest.mark.slow
     def test_in_linen_with_no_batch_axis(self):
         module = flax.linen.MultiHeadDotProductAttention(4, precision="highest")
         weights = module.init(KEY, X[0])

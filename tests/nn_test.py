@@ -39,10 +39,12 @@ class AnchorAttentionTest(parameterized.TestCase):
         nnx.update(layer, nnx.state(stock(), nnx.Param))
         return layer
 
+    @pytest.mark.slow
     def test_takes_the_weights_of_the_stock_module(self):
         got = nnx.jit(lambda layer, x: layer(x))(self.layer(DENSE), X)
         assert_close(got, stock()(X, is_causal=True))
 
+    @pytest.mark.slow
     def test_rope_and_padding(self):
         layer = self.layer(SPARSE, rope_theta=100.0)
         turn = np.exp(1j * np.arange(500)[:, None, None] * 100.0 ** -(np.arange(4) / 4))
@@ -112,6 +114,7 @@ class CacheTest(parameterized.TestCase):
         self.assertEqual(cache.lengths.tolist(), [520, 484])
         assert_close(np.concatenate([first, second], 1), layer(X, seq_lengths=[520, 484]))
 
+    @pytest.mark.slow
     def test_decoding_is_dense_and_traces_once(self):
         layer = self.layer()
         _, cache = layer(X[:, :517], cache=layer.init_cache(2, 520))
@@ -127,6 +130,7 @@ class CacheTest(parameterized.TestCase):
             assert_close(y, want[:, at : at + 1])
         self.assertTrue(np.isnan(step(layer, X[:, :1], cache)[0]).all())  # The cache is full.
 
+    @pytest.mark.slow
     def test_layers_share_a_cache_whose_lengths_move_with_the_last(self):
         layer = self.layer(None)
         _, cache = layer(X[:, :9], cache=layer.init_cache(2, 16, layers=2), layer=0)
@@ -176,6 +180,7 @@ class CacheTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "none of them 0"):
             layer(x[:0])
 
+    @pytest.mark.slow
     def test_stock_parts_make_the_layer_of_a_real_checkpoint(self):
         """Qwen3's, which `checkpoint_test.py` holds to transformers."""
         model = Llama.from_pretrained(support.DATA / "qwen3", "float32", attention=None)
@@ -217,6 +222,7 @@ class FeatureTest(parameterized.TestCase):
         assert_close(np.concatenate([first[:, :300], second, third], 1), want)
 
     @parameterized.parameters(SPARSE, None)
+    @pytest.mark.slow
     def test_nan_in_the_padding_reaches_no_gradient(self, config):
         layer = AnchorAttention(4, 32, config=config, qk_norm=True, rngs=nnx.Rngs(0))
         slopes = jax.jit(jax.grad(lambda layer, x: layer(x, seq_lengths=[9, 5]).sum(), (0, 1)))
@@ -258,6 +264,7 @@ class FeatureTest(parameterized.TestCase):
         self.assertTrue(np.isnan(y[0, 0]).all())
         assert_close(y[:, 1:], jitted(layer, x[:, 8:]))
 
+    @pytest.mark.slow
     def test_sink_logits_are_learnt(self):
         layer = AnchorAttention(4, 32, config=SPARSE, sink_logits=np.zeros(4), rngs=nnx.Rngs(0))
         slopes = nnx.jit(nnx.grad(lambda layer: jnp.square(layer(X[:, :128])).mean()))(layer)

@@ -66,6 +66,7 @@ class ChoiceTest(parameterized.TestCase):
         self.assertEqual(backends.choose(None, jnp.dtype(dtype), head_dim, target), want)
 
     @absltest.skipUnless(jax.default_backend() == "cpu", "a GPU would be its own target")
+    @pytest.mark.slow
     def test_compiling_with_no_gpu_follows_the_target_and_checks_nothing(self):
         with no_warning(), mock.patch.object(processes, "run_json", side_effect=AssertionError):
             self.assertNotIn("mosaic_gpu", self.lowered("cpu"))
@@ -200,6 +201,7 @@ class FirstUseTest(parameterized.TestCase):
     def choose(self, name=None, dtype=jnp.bfloat16):
         return backends.choose(name, dtype, 64, self.target)
 
+    @pytest.mark.slow
     def test_a_pass_is_silent_and_remembered_for_its_dtype(self):
         self.troubles["mosaic"] = None
         with no_warning():
@@ -228,6 +230,7 @@ class FirstUseTest(parameterized.TestCase):
         self.assertEqual(self.choose("mosaic"), "mosaic")
 
     @parameterized.parameters("no access", "no memory", "killed", "slow compile")
+    @pytest.mark.slow
     def test_a_kernel_that_could_not_be_checked_is_not_picked(self, trouble):
         self.troubles["mosaic"] = trouble
         if trouble == "slow compile":
@@ -270,6 +273,7 @@ class FirstUseTest(parameterized.TestCase):
         forget()
         self.assertEqual((self.choose(), self.tried), ("mosaic", ["mosaic"] * 2))
 
+    @pytest.mark.slow
     def test_a_failed_compile_holds_for_one_process(self):
         self.troubles["mosaic"] = "full disk"
         with self.assertWarnsRegex(UserWarning, "will not use.*No space left"):
@@ -278,6 +282,7 @@ class FirstUseTest(parameterized.TestCase):
         self.troubles.clear()
         self.assertEqual(self.choose(), "mosaic")
 
+    @pytest.mark.slow
     def test_a_failed_selftest_is_heeded_until_one_passes(self):
         self.troubles["mosaic"] = "wrong"
         self.assertEqual(support.command("selftest", "--implementation=mosaic")[0], 1)
@@ -379,6 +384,7 @@ class SeveralHostsTest(absltest.TestCase):
 
 
 class LongCheckTest(absltest.TestCase):
+    @pytest.mark.slow
     def test_it_passes_a_right_backend_and_fails_a_wrong_one(self):
         check = functools.partial(
             selftest.check_long, "xla", 3072, 2, 1, 64, watch=mock.MagicMock()

@@ -10,6 +10,7 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from anchor_jax import AnchorConfig, anchor_attention, backends
 from anchor_jax.testing import reference, synthetic
@@ -125,6 +126,7 @@ class BackendSuite:
     def test_variance_rule(self):
         self.assert_sparse_over_several_tiles(self.verify(self.inputs()))
 
+    @pytest.mark.slow
     def test_mean_rule(self):
         config = AnchorConfig(rule="mean", theta=8.3, step=3)
         self.assert_sparse_over_several_tiles(self.verify(self.inputs(step=3), config))
@@ -133,6 +135,7 @@ class BackendSuite:
         config = AnchorConfig(budget=0.02, step=2)
         self.assert_sparse_over_several_tiles(self.verify(self.inputs(), config))
 
+    @pytest.mark.slow
     def test_a_theta_for_each_head_with_probes(self):
         config = AnchorConfig(step=2, probes=3)
         query, key, value = self.inputs()
@@ -143,6 +146,7 @@ class BackendSuite:
         few, many = result.stripes[0].sum((1, 2))
         self.assertBetween(few, 1, many / 4)
 
+    @pytest.mark.slow
     def test_a_budget_for_each_head_and_the_gradients_through_its_weights(self):
         where = {"q_offset": [LAST], "head_budgets": [0.02, 4], "gradients": True}
         result = verify(*self.inputs(), THETA, self.implementation, **where)
@@ -160,12 +164,14 @@ class BackendSuite:
                 query[:, stop - offset :] = key[:, stop:] = value[:, stop:] = np.nan
                 self.verify((query, key, value), THETA, offset, queries, keys)
 
+    @pytest.mark.slow
     def test_lengths_on_and_off_every_boundary(self):
         lengths = [0, 1, 2, 64, 65, 127, 128, 129, 256, 257, 383, 384, 385, 512]
         arrays = striped_inputs(1, (len(lengths), 512, 1, self.head_dim), 1, self.dtype, 1)
         config = AnchorConfig(theta=6.0, step=1)
         verify(*arrays, config, self.implementation, key_value_seq_lengths=lengths, fused=True)
 
+    @pytest.mark.slow
     def test_segments_at_any_offset_and_lengths(self):
         for seed in range(self.examples):
             random = np.random.default_rng(seed)
@@ -177,17 +183,20 @@ class BackendSuite:
                 where = {"q_offset": [offset], "query_seq_lengths": [queries], "segment_ids": ids}
                 verify(query, key, value, THETA, self.implementation, gradients=True, **where)
 
+    @pytest.mark.slow
     def test_gradients_with_nan_in_the_padding(self):
         arrays, where = ragged(self.dtype, self.head_dim, 2)
         config = AnchorConfig(budget=0.5, step=2)
         verify(*arrays, config, self.implementation, gradients=True, fused=True, **where)
 
+    @pytest.mark.slow
     def test_a_sliding_window_over_segments_with_a_cap_and_sink_logits(self):
         where = {"q_offset": [LAST], "segment_ids": runs(1100, 1400), "sink_logits": [6.0, -1.0]}
         where |= {"local_window_size": 200, "logits_soft_cap": 8.0, "gradients": True}
         result = verify(*self.inputs(), THETA, self.implementation, **where)
         np.testing.assert_array_equal(result.density, 1)
 
+    @pytest.mark.slow
     def test_selection_with_every_feature_and_no_bit_of_another_segment(self):
         config = AnchorConfig(budget=0.05, step=2)
         where = {"q_offset": [LAST], "segment_ids": runs(77, 1430), "sink_logits": [9.0, -1.0]}
@@ -204,6 +213,7 @@ class BackendSuite:
             np.testing.assert_array_equal(out[:, kept], first.out[:, kept])
             self.assertTrue((out[:, rows] != first.out[:, rows]).any())
 
+    @pytest.mark.slow
     def test_no_lookahead_under_a_cap(self):
         arrays = striped_inputs(5, (1, 900, 1, self.head_dim), 1, self.dtype, 1)
         config = AnchorConfig(budget=0.3, step=1)
@@ -215,6 +225,7 @@ class BackendSuite:
         arrays = striped_inputs(2, (1, 1, 1, self.head_dim), 1, self.dtype)
         np.testing.assert_array_equal(self.attend(*arrays), np.asarray(arrays[2], np.float32))
 
+    @pytest.mark.slow
     def test_batch_of_grouped_heads_with_their_own_offsets(self):
         query, key, value = striped_inputs(3, (2, 700, 4, self.head_dim), 2, self.dtype, 1)
         query = np.stack([query[0, 660:], query[1, 500:540]])
@@ -263,6 +274,7 @@ class BackendSuite:
         key[..., :4] += 30
         self.verify((query, key, value))
 
+    @pytest.mark.slow
     def test_chunks_cut_on_group_boundaries_equal_one_pass(self):
         query, key, value = striped_inputs(4, (1, 640, 1, self.head_dim), 1, self.dtype, 1)
         config = AnchorConfig(theta=5.0, step=1)

@@ -46,6 +46,7 @@ class BenchTest(absltest.TestCase):
         self.assertAlmostEqual(row["tflops"] * 1e12 * row["seconds"] / flops, 1)
         self.assertStartsWith(plot.read_bytes(), b"\x89PNG")
 
+    @pytest.mark.slow
     def test_balance_where_nothing_is_dropped(self):
         config = AnchorConfig(theta=float("inf"), step=1)
         model = Llama.from_pretrained(support.tiny_folder(), attention=config)
@@ -113,6 +114,7 @@ class BenchTest(absltest.TestCase):
         self.assertEqual(row["transformers_dtype"], "bfloat16")
         self.assertIn("speedup over transformers", dict(report.table([row])))
 
+    @pytest.mark.slow
     def test_whole_model_reaches_the_density(self):
         flags = ("--model", support.tiny_folder(), "--tokens=1024", "--step=1", "--repeats=1")
         status, out, _ = support.command("bench", *flags, "--density=0.8")
@@ -142,6 +144,7 @@ class BenchTest(absltest.TestCase):
         self.assertIn("speedup", row)
         self.assertNoCommonElements(row, ["stage_seconds", "with_theta"])
 
+    @pytest.mark.slow
     def test_random_weights_give_the_default_config_a_density(self):
         flags = (*RANDOM, "--tokens=2048", "--density=0.6", "--fit-inputs")
         (row,) = support.command_json("bench", *flags)["results"]
@@ -149,6 +152,7 @@ class BenchTest(absltest.TestCase):
         self.assertEqual(row["inputs"], "synthetic weights and tokens")
         self.assertAlmostEqual(row["density"], 0.6, delta=0.018)
 
+    @pytest.mark.slow
     def test_decoding_beside_the_time_to_read(self):
         (row,) = support.command_json("bench", "--decode", *RANDOM, "--tokens=64")["results"]
         a_layer = 256 * (2 * 256 + 2 * 128 + 3 * 64 + 2) + 2 * 64 * 128
@@ -181,6 +185,7 @@ class BenchTest(absltest.TestCase):
             self.assertEqual(program(), 1 / 64 / 7)
         self.assertLen(runs, 1 + 7)
 
+    @pytest.mark.slow
     def test_inputs_with_nothing_to_drop(self):
         flags = (*SMALL, "--density=1", "--fit-inputs")
         (row,) = support.command_json("bench", *flags)["results"]

@@ -1,6 +1,7 @@
 import json
 from unittest import mock
 
+import pytest
 from absl.testing import absltest
 
 from anchor_jax.bench import prompts
@@ -26,6 +27,7 @@ class PromptsTest(absltest.TestCase):
         self.assertLen({*map(tuple, found)}, 64)
         self.assertGreater(len({*map(len, found)}), 20)
 
+    @pytest.mark.slow
     def test_it_counts_the_equal_answers(self):
         given = batching_test.prompts_of(3, 7, 5)
         answers = generate(generation_test.tiny(), given, max_new_tokens=prompts.NEW_TOKENS)

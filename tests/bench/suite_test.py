@@ -5,6 +5,7 @@ import re
 from unittest import mock
 
 import jax
+import pytest
 from absl.testing import absltest, parameterized
 
 from anchor_jax import backends
@@ -159,6 +160,7 @@ class SuiteTest(parameterized.TestCase):
 
 class OnCpuTest(absltest.TestCase):
     @absltest.skipUnless(jax.default_backend() == "cpu", "a GPU's suite takes ten minutes")
+    @pytest.mark.slow
     def test_a_real_step(self):
         folder = support.scratch(self)
         with mock.patch.object(op, "CPU_CASES", (op.Case(2048, 0.6, 2, 1, 64),)):

@@ -95,6 +95,7 @@ class AskingTest(absltest.TestCase):
         self.assertEqual(answers[0]["tokens"], answers[2]["tokens"])
         self.assertNotEqual(answers[0]["logprobs"], answers[1]["logprobs"])
 
+    @pytest.mark.slow
     def test_a_cache_skips_the_prefill_and_notices_a_change(self):
         def generate(*more):
             status, out, err = support.command("generate", *self.flags, "--json", "Why?", *more)
@@ -123,6 +124,7 @@ class AskingTest(absltest.TestCase):
         self.assertIn("is cut off", generate("--cache", self.cache)[1])
         self.assertEqual(self.cache.read_bytes(), cut)
 
+    @pytest.mark.slow
     def test_a_huge_text_is_not_tokenized_whole(self):
         self.document.write_text("word " * 6_000_000)
         with mock.patch.object(
@@ -133,6 +135,7 @@ class AskingTest(absltest.TestCase):
         self.assertEqual((found["tokens"], status, "context of 4,096" in err), (64, 1, True))
         self.assertLess(max(len(call.args[1]) for call in spy.call_args_list), 10**5)
 
+    @pytest.mark.slow
     def test_a_name_with_dollars_is_text_in_a_plot(self):
         model = shutil.copytree(support.tiny_folder(), self.cache.parent / "run_$5_to_$10")
         flags = ("--tasks=fidelity", "--tokens=64", "--plots", self.document.parent)
@@ -158,6 +161,7 @@ class CommandTest(parameterized.TestCase):
         super().setUp()
         self.model, self.folder = ("--model", support.tiny_folder()), support.scratch(self)
 
+    @pytest.mark.slow
     def test_prefill(self):
         flags = ("prefill", *self.model, "--dtype=float32", "--tokens=900", "--step=1")
         sparse, dense = (support.command_json(*flags, f"--theta={x}") for x in ("4", "inf"))
@@ -207,6 +211,7 @@ class CommandTest(parameterized.TestCase):
         self.assertEmpty(out)
         self.assertIn(message, err.splitlines()[-1])
 
+    @pytest.mark.slow
     def test_as_a_module_beside_a_models_py_and_it_keeps_its_compilations(self):
         (self.folder / "models.py").write_text("raise SystemExit('the wrong models')")
         env = os.environ | {"PYTHONPATH": str(support.ROOT), "XDG_CACHE_HOME": str(self.folder)}

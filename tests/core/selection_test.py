@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 from anchor_jax import AnchorConfig, anchor_attention, select_stripes
@@ -57,6 +58,7 @@ class HiddenRowsTest(parameterized.TestCase):
         self.assertGreater(losses(arrays, AnchorConfig(theta=9)).mean(), 0.3)
 
     @parameterized.parameters(range(3))
+    @pytest.mark.slow
     def test_a_lone_row_keeps_its_far_key(self, seed):
         query, key, value = with_first_key_at(np.full(4096, 14.0), seed)
         row, far = np.random.default_rng(seed).integers((3584, 128), (4096, 3456))
@@ -72,6 +74,7 @@ class HiddenRowsTest(parameterized.TestCase):
 
 class SamplingTest(parameterized.TestCase):
     @parameterized.parameters(4096, 16384, 32768, 131072)
+    @pytest.mark.slow
     def test_the_log_sum_exp_is_unbiased_where_a_theta_loses_much(self, length):
         budget = 0.1
         shares = kept_share(length, AnchorConfig(budget=budget))
@@ -91,6 +94,7 @@ class SamplingTest(parameterized.TestCase):
         )
         self.assertLess(sampled, dropped / 4)
 
+    @pytest.mark.slow
     def test_random_normal_inputs_give_dense_attention(self):
         arrays = np.random.default_rng(0).standard_normal((3, 8192, 64), np.float32)
         got, want = (last_group(*arrays, config) for config in (AnchorConfig(), DENSE))

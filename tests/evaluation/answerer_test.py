@@ -1,5 +1,6 @@
 from unittest import mock
 
+import pytest
 from absl.testing import absltest, parameterized
 
 from anchor_jax import AnchorConfig
@@ -31,6 +32,7 @@ class AnswererTest(parameterized.TestCase):
         self.assertEqual(ran, tokens_run)
 
     @parameterized.parameters(THETA, BUDGET)
+    @pytest.mark.slow
     def test_whole_chunks_are_shared_and_move_no_bit(self, setting):
         model = Llama.from_pretrained(support.tiny_folder(), "float32", setting)
         first, other = support.random_tokens(2, 1000).tolist()
@@ -46,6 +48,7 @@ class AnswererTest(parameterized.TestCase):
         (tokens, _), _ = answer(Answerer(model), first)
         self.assertEqual(tokens, generate(model, [first], max_new_tokens=4, stop_tokens=()))
 
+    @pytest.mark.slow
     def test_rows_before_the_switch_of_long_rope_are_not_shared(self):
         overrides = {"max_position_embeddings": 1024, "original_max_position_embeddings": 600}
         overrides["rope_parameters"] = {

@@ -144,6 +144,7 @@ class CommandTest(parameterized.TestCase):
         self.assertEqual(status, 1)
         self.assertIn("attention", err)
 
+    @pytest.mark.slow
     def test_a_run_that_version_1_started_with_summaries_resumes(self):
         data = self.folder / "d.jsonl"
         data.write_text('{"prompt": "a", "completion": "b"}')

@@ -141,6 +141,7 @@ class MatchTest(Base):
         results = local_tasks.run("anchor-jax", arguments, tasks, **options)
         self.assert_close(local_tasks.summary(results), GOLDEN["runs"][name])
 
+    @pytest.mark.slow
     def test_a_loaded_model_and_tokenizer(self):
         folder = self.checkpoint(CASES["repetition_penalty"].files)
         model = Llama.from_pretrained(folder, "float32")
@@ -271,6 +272,7 @@ class RequestsTest(Base):
 
 class IndependenceTest(Base):
     @parameterized.parameters("loglikelihood", "loglikelihood_rolling", "generate_until")
+    @pytest.mark.slow
     def test_a_request_gives_the_same_bits_alone_and_among_others(self, kind):
         model = HarnessModel(support.tiny_folder(), budget=0.9, step=1, probes=0)
         letters = np.random.default_rng(0).choice(list("abcdefgh"), (2, 760))

@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 from anchor_jax import AnchorConfig, select_stripes
@@ -82,6 +83,7 @@ class MethodsTest(parameterized.TestCase):
         self.assert_keeps("XAttention", 0.4, want)
 
     @parameterized.parameters("variance", "mean")
+    @pytest.mark.slow
     def test_the_rules_masks_are_the_ops(self, rule):
         query, key, _ = striped_inputs(0, (1, 1536, 1, 16), 1, jnp.float32)
         want = select_stripes(query, key, config=AnchorConfig(rule=rule, theta=6)).mask()[0, 0, 2]

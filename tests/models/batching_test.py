@@ -205,6 +205,7 @@ class WarmUpTest(absltest.TestCase):
         # The reserved capacity changes no answer.
         self.assertEqual(answers[6], generate(sparse(), prompts[6:7], max_new_tokens=8))
 
+    @pytest.mark.slow
     def test_batches_in_chunks_compile_nothing(self):
         model = self.own_model(generation_test.tiny())
         with mock.patch.object(batch_plan, "BATCH_SIZES", (1, 4, 16)):

@@ -117,6 +117,7 @@ class FileTest(parameterized.TestCase):
 
 
 class ModelTest(parameterized.TestCase):
+    @pytest.mark.slow
     def test_each_head_takes_its_own_budget(self):
         self.assertIs(tiny().attention, PLAN)
         assert_close(tiny()(TOKENS, lookahead=True), by_hand(PLAN, 0)[0])

@@ -64,6 +64,7 @@ class FamilyTest(parameterized.TestCase):
             self.assertEqual(LlamaConfig.from_dict(support.TINY | changes).head_dim, 8)
 
     @absltest.skipUnless(os.path.exists("/proc/self/status"), "reads Linux's memory counters")
+    @pytest.mark.slow
     def test_loading_holds_one_copy(self):
         wide = {"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 24}
         folder = support.write_checkpoint(support.scratch(self), jnp.bfloat16, **wide)

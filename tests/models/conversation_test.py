@@ -191,6 +191,7 @@ class ConversationTest(parameterized.TestCase):
             self.assert_goes_on(chat)
             self.assertLess(self.ran[-1], 64)
 
+    @pytest.mark.slow
     def test_a_refused_question_changes_nothing(self):
         chat = self.start()
         chat.ask("How often?", **FEW)
@@ -299,6 +300,7 @@ class ErasedTextTest(parameterized.TestCase):
             chat.ask(prose(60, 1), **FEW)
         self.assert_holds_only(document, chat, prefill=False)
 
+    @pytest.mark.slow
     def test_what_stays_is_not_computed_again(self):
         chat = self.start(prose(650, 0))
         chat.prefill()

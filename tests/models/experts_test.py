@@ -7,6 +7,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 from anchor_jax.models import Llama
@@ -42,6 +43,7 @@ def assert_close(got, want, share=1e-5):
 
 class ExpertsTest(parameterized.TestCase):
     @parameterized.product(count=(FEW, MANY), kind=("float32", "bfloat16", "4 bits", "perturbed"))
+    @pytest.mark.slow
     def test_both_ways_agree(self, count, kind):
         dtype = "bfloat16" if kind == "bfloat16" else "float32"
         module = mlp(None if kind == dtype else 4, dtype)
@@ -58,6 +60,7 @@ class ExpertsTest(parameterized.TestCase):
         assert_close(*(mixed(x, mlp(), rows) for x in (Experts._branchless, Experts._skipping)))
 
     @parameterized.parameters(FEW, MANY)
+    @pytest.mark.slow
     def test_gradients_agree(self, count):
         def slopes(way):
             loss = jax.grad(lambda *x: jnp.square(mixed(way, *x)).sum(), (0, 1))

@@ -38,6 +38,7 @@ def config_file(name):
 
 class FamilyTest(parameterized.TestCase):
     @parameterized.named_parameters((name, name) for name in NAMES)
+    @pytest.mark.slow
     def test_one_pass_chunks_padding_and_decoding(self, name):
         model, want = load(name), golden(name)
         tokens = want["tokens"]
@@ -136,6 +137,7 @@ class ExpertsTest(absltest.TestCase):
             with self.assertRaisesRegex(ValueError, message):
                 Llama.from_pretrained(folder)
 
+    @pytest.mark.slow
     def test_the_router_and_the_experts_have_gradients(self):
         slopes = nnx.grad(lambda model: model([[1, 2, 3]])[..., 0].sum())(load("qwen3_moe"))
         for x in jax.tree.leaves(slopes["layers"]["mlp"]):
@@ -143,6 +145,7 @@ class ExpertsTest(absltest.TestCase):
 
 
 class SpellingTest(parameterized.TestCase):
+    @pytest.mark.slow
     def test_gemma_beside_a_vision_model_in_the_older_spelling(self):
         folder, text = support.scratch(self), config_file("gemma3")
         stored = safetensors.numpy.load_file(support.DATA / "gemma3" / "model.safetensors")

@@ -1,5 +1,6 @@
 import json
 
+import pytest
 from absl.testing import absltest, parameterized
 
 from anchor_jax.models import Conversation, Llama, Tokenizer, checkpoint_sampling, generate
@@ -68,6 +69,7 @@ class CheckpointSamplingTest(parameterized.TestCase):
         self.assertEqual(self.read(None, config), GREEDY | changes)
         self.assertEqual(self.read({}, config), GREEDY)
 
+    @pytest.mark.slow
     def test_stop_strings_end_an_answer(self):
         model = Llama.from_pretrained(support.tiny_folder(), "float32", None)
         tokenizer = Tokenizer.from_pretrained(support.tiny_folder())

@@ -4,6 +4,7 @@ import json
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 from anchor_jax.models import (
@@ -33,6 +34,7 @@ class GenerationTest(parameterized.TestCase):
         logits = tiny()([[*PROMPT[0], *new[:-1]]])
         self.assertEqual(logits[0, 19:].argmax(-1).tolist(), new)
 
+    @pytest.mark.slow
     def test_each_sequence_of_a_batch_stops_by_itself(self):
         first, second = (generate(tiny(), x, max_new_tokens=8)[0] for x in (PROMPT, PROMPT[:, 9:]))
         stop = next(token for token in first[2:] if token not in first[:2] + second)
@@ -191,12 +193,14 @@ class SmolLM2Test(absltest.TestCase):
 
     golden = json.loads((support.DATA / "smollm2.json").read_text())
 
+    @pytest.mark.slow
     def test_logits(self):
         model, golden = support.smollm2(), np.load(support.DATA / "smollm2.npz")
         tokens = Tokenizer.from_pretrained(support.SMOLLM2).encode(self.golden["text"])
         self.assertEqual(tokens, golden["tokens"].tolist())
         np.testing.assert_allclose(model([tokens])[0, ::25, ::192], golden["logits"], atol=1e-3)
 
+    @pytest.mark.slow
     def test_chat_and_greedy_generation(self):
         model = support.smollm2()
         prompt = Tokenizer.from_pretrained(support.SMOLLM2).encode_chat(self.golden["messages"])

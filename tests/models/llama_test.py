@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint
+import pytest
 import safetensors.numpy
 from absl.testing import absltest, parameterized
 from flax import nnx
@@ -110,6 +111,7 @@ class FlaxTest(absltest.TestCase):
             nnx.display(model)
         self.assertIn("AnchorAttention", shown.getvalue())
 
+    @pytest.mark.slow
     def test_orbax(self):
         quantized = Llama.from_pretrained(support.tiny_folder(), attention=None, bits=4)
         for model, blank in (
@@ -129,6 +131,7 @@ class FlaxTest(absltest.TestCase):
             (model.embed_tokens.get_value().shape, model.dtype), ((10**9, 32), np.float32)
         )
 
+    @pytest.mark.slow
     def test_a_cast_changes_the_dtype_and_the_cache(self):
         model = Llama.from_pretrained(support.tiny_folder(), "float32", None, bits=8)
         want, _ = model.prefill(TOKENS)
@@ -157,6 +160,7 @@ class SavingTest(parameterized.TestCase):
         files = [json.loads((x / "config.json").read_text()) for x in (folder, source)]
         self.assertEqual(*(x["architectures"] for x in files))
 
+    @pytest.mark.slow
     def test_integers_and_adapters_become_plain_shards(self):
         weights, frozen = split(
             Llama.from_pretrained(support.tiny_folder(), "float32", None, bits=4)

@@ -190,6 +190,7 @@ class ClusterTest(absltest.TestCase):
             self.addCleanup(hosts[-1].kill)
         return hosts
 
+    @pytest.mark.slow
     def test_the_first_alone_answers_and_it_ends_when_the_other_is_killed(self):
         flags = ("--model", support.tiny_folder(), "--max-new-tokens=4")
         kept = support.scratch(self)

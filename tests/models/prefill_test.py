@@ -43,6 +43,7 @@ class PrefillTest(parameterized.TestCase):
         self.assertEqual(tiny(SPARSE).attention, SPARSE)
 
     @both
+    @pytest.mark.slow
     def test_chunks_equal_one_pass(self, attention):
         logits, whole = tiny(attention).prefill(TOKENS)
         assert_close(logits, plain(attention)[:, -1])
@@ -67,6 +68,7 @@ class PrefillTest(parameterized.TestCase):
             tiny(attention).prefill(TOKENS, cache=prefix)
 
     @parameterized.parameters((SPARSE, None), (SPARSE, 256), (None, None))
+    @pytest.mark.slow
     def test_each_prompt_of_a_padded_batch_gives_what_it_gives_alone(self, attention, chunk_size):
         tokens, mask = np.full((3, 900), -1), np.zeros((3, 900), bool)
         places = (slice(0, 900), slice(200, 900), slice(0, 5))
@@ -78,12 +80,14 @@ class PrefillTest(parameterized.TestCase):
         for row, place in enumerate(places):
             assert_close(logits[row], tiny(attention).prefill(tokens[row : row + 1, place])[0][0])
 
+    @pytest.mark.slow
     def test_each_sequence_is_cut_on_its_own_group_boundaries(self):
         model, tokens = tiny(SPARSE), support.random_tokens(2, 900)
         _, prefix = model.prefill(tokens[:, :512], np.arange(512) < [[512], [450]], max_length=1024)
         want, _ = model.prefill(tokens[:, 512:], cache=prefix.copy())
         assert_close(model.prefill(tokens[:, 512:], cache=prefix, chunk_size=256)[0], want)
 
+    @pytest.mark.slow
     def test_continuing_inside_the_callers_jit_needs_max_length(self):
         _, prefix = tiny(None).prefill(TOKENS[:, :512])
         run = jax.jit(
@@ -93,6 +97,7 @@ class PrefillTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "pass max_length"):
             run(prefix, None)
 
+    @pytest.mark.slow
     def test_inside_the_callers_jit(self):
         run = jax.jit(lambda model, tokens, mask: model.prefill(tokens, mask)[0])
         padded = np.pad(TOKENS, ((0, 0), (9, 0)), constant_values=-1)
@@ -127,6 +132,7 @@ class PrefillTest(parameterized.TestCase):
         self.assertLess(want.mean(), 0.95)
         assert_close(density(padded, padded >= 0), want)
 
+    @pytest.mark.slow
     def test_fifty_lengths_cost_a_handful_of_compiles(self):
         model = Llama.from_pretrained(
             support.DATA / "mistral",
@@ -150,6 +156,7 @@ class PrefillTest(parameterized.TestCase):
         schedule, _ = Prefill(width=width).schedule(tiny(None), *given, None)
         self.assertEqual([chunk.rows for chunk in schedule.chunks], [rows])
 
+    @pytest.mark.slow
     def test_a_call_that_was_compiled_ahead_compiles_no_pass(self):
         _, prefix = tiny(None).prefill(TOKENS[:, :640])
         given = (tiny(None), *prompts.aligned(tiny(None).config, TOKENS[:, 640:650], None), prefix)
@@ -201,6 +208,7 @@ class CompiledTest(parameterized.TestCase):
         self.assertEqual(deep.count("\n"), shallow.count("\n"))
 
     @both
+    @pytest.mark.slow
     def test_memory_grows_no_faster_than_the_length(self, attention):
         short, long = (self.temporaries(n, n, attention) for n in (8192, 81920))
         self.assertLessEqual(long, 10 * short)
@@ -209,6 +217,7 @@ class CompiledTest(parameterized.TestCase):
         keys_of_one_layer = 262144 * 32 * 4
         self.assertLess(self.temporaries(1, 262144, num_hidden_layers=4), keys_of_one_layer / 4)
 
+    @pytest.mark.slow
     def test_a_chunk_updates_the_cache_in_place(self):
         whole_cache = 2 * 32 * 65536 * 32 * 4
         self.assertLess(self.temporaries(512, 65536, num_hidden_layers=32), whole_cache / 8)

@@ -4,6 +4,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+import pytest
 from absl.testing import absltest
 
 from anchor_jax.models import Llama
@@ -27,6 +28,7 @@ class ProductsTest(absltest.TestCase):
         for other in (tiny("float32"), tiny(is_native=False), tiny(bits=8)):
             self.assertEqual(other.product_dtype, "float32")
 
+    @pytest.mark.slow
     def test_it_loses_less_than_a_bfloat16_model(self):
         exact, (logits, cache) = tiny("float32").prefill(TOKENS)[0], tiny().prefill(TOKENS)
         self.assertEqual(cache.keys.dtype, "float32")

@@ -91,6 +91,7 @@ class BadInputTest(parameterized.TestCase):
 
 
 class BehaviourTest(parameterized.TestCase):
+    @pytest.mark.slow
     def test_infinite_theta_and_a_scale_match_jax(self):
         arrays, config = inputs(), AnchorConfig(theta=np.inf, step=1)
         got = anchor_attention(*arrays, config=config, scale=0.1, return_residual=True)
@@ -144,6 +145,7 @@ class BehaviourTest(parameterized.TestCase):
         want = attend(*arrays, segment_ids=[ids, ids], query_seq_lengths=[650, 1])
         chex.assert_trees_all_close(got, want[0], atol=1e-6)
 
+    @pytest.mark.slow
     def test_a_segment_on_a_group_boundary_gives_what_it_gives_alone(self):
         arrays, config = inputs(), AnchorConfig(budget=0.1, step=1)
         ids = np.tile(np.arange(700) >= 128, (2, 1))
@@ -151,6 +153,7 @@ class BehaviourTest(parameterized.TestCase):
         alone = anchor_attention(*(x[:, 128:] for x in arrays), config=config)
         chex.assert_trees_all_close(packed[:, 128:], alone, atol=2e-5)
 
+    @pytest.mark.slow
     def test_density_counts_the_pairs_that_segments_allow(self):
         query, key, _ = inputs()
         ids = np.repeat([0, 1, 2], [50, 600, 50])
@@ -185,6 +188,7 @@ class BehaviourTest(parameterized.TestCase):
 class HeadLimitsTest(parameterized.TestCase):
     ARRAYS = striped_inputs(0, (1, 900, 4, 16), 2, step=1)
 
+    @pytest.mark.slow
     def test_each_head_gives_what_its_theta_gives_whatever_the_configs_limit(self):
         config, thetas = AnchorConfig(budget=0.5, step=1), np.array([3.0, 6.0, 6.0, 3.0])
         op = jax.jit(lambda x: anchor_attention(*self.ARRAYS, config=config, head_thetas=x))
@@ -198,6 +202,7 @@ class HeadLimitsTest(parameterized.TestCase):
             jax.vmap(op)(np.stack([thetas, 0 * thetas + 6]))[1], high, atol=1e-6
         )
 
+    @pytest.mark.slow
     def test_each_head_gives_what_it_gives_alone_under_its_own_budget(self):
         (query, key, value), budgets = self.ARRAYS, [0.01, 0.9, 0.9, 0.01]
         op = functools.partial(anchor_attention, config=AnchorConfig(theta=3, step=1))
@@ -207,6 +212,7 @@ class HeadLimitsTest(parameterized.TestCase):
             want = anchor_attention(*alone, config=AnchorConfig(budget=budget, step=1))
             np.testing.assert_allclose(got[:, :, [head]], want, atol=1e-5)
 
+    @pytest.mark.slow
     def test_stripes_bring_their_weights(self):
         config = AnchorConfig(budget=0.9, step=1)
         stripes = select_stripes(*self.ARRAYS[:2], config=config)

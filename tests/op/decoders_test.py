@@ -135,6 +135,7 @@ class TracedWindowTest(parameterized.TestCase):
                 d_out = np.cos(head.attend(values, stripes)[0])
                 assert_close(got[b, :, n], head.gradients(values, stripes, d_out, np.zeros(700))[0])
 
+    @pytest.mark.slow
     def test_stripes_are_for_their_own_window(self):
         select = functools.partial(select_stripes, QUERY, KEY, config=CONFIG, lookahead=True)
         stripes = jax.jit(lambda x: select(local_window_size=x))

@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 from anchor_jax import KVCache
@@ -91,6 +92,7 @@ class DeferredTest(parameterized.TestCase):
         ("decoded_gradient_of_mapped", decoded, lambda f: gradient(mapped(f))),
         ("windowed_gradient", windowed, gradient),
     )
+    @pytest.mark.slow
     def test_a_cpu_gives_what_xla_does(self, attend, transform, tolerance=1e-6):
         got, want = (
             jax.jit(transform(functools.partial(attend, name)))(QUERY, KEY, VALUE)
@@ -107,6 +109,7 @@ class DeferredTest(parameterized.TestCase):
             for transform in (gradient, mapped, tangent):
                 self.assertEqual(kernels_in(transform(call), *arrays), 0)
 
+    @pytest.mark.slow
     def test_only_a_call_that_the_compiler_must_split_goes_without_the_kernel(self):
         (found, explicit), _ = support.finish(
             support.start(on_two_devices, JAX_NUM_CPU_DEVICES="2")

@@ -33,6 +33,7 @@ def sparse_loss(*arrays):
 
 class GradientTest(parameterized.TestCase):
     @parameterized.parameters((None, False), (None, True), (0, False), ((200, 7), True))
+    @pytest.mark.slow
     def test_infinite_theta_matches_jax(self, window, is_packed):
         def loss(function, *arrays):
             out = function(*arrays, is_causal=True, local_window_size=window)
@@ -51,6 +52,7 @@ class GradientTest(parameterized.TestCase):
         assert_close(got, want)
 
     @parameterized.parameters(None, 6.0)
+    @pytest.mark.slow
     def test_weights_and_sink_logits_against_differences_of_the_reference(self, cap):
         config = AnchorConfig(budget=0.9, step=1)
         features = {"segment_ids": IDS, "logits_soft_cap": cap, "query_seq_lengths": [600, 555]}
@@ -106,9 +108,11 @@ class GradientTest(parameterized.TestCase):
             assert_close(jax.vmap(slopes(sparse_loss))(*ARRAYS), want)
 
     @parameterized.parameters(None, 9.0)
+    @pytest.mark.slow
     def test_a_fault_stays_in_its_segment(self, cap):
         suite.assert_segments_keep_their_gradients("xla", jnp.float32, 16, cap)
 
+    @pytest.mark.slow
     def test_memory_grows_with_the_length_and_not_its_square(self):
         def temporaries(length):
             x = jax.ShapeDtypeStruct((1, length, 2, 64), jnp.float32)
@@ -119,6 +123,7 @@ class GradientTest(parameterized.TestCase):
 
         self.assertLess(temporaries(131072), 17 * temporaries(8192))
 
+    @pytest.mark.slow
     def test_nnx_grad_on_llama(self):
         tokens = support.random_tokens(1, 520)
         model = Llama.from_pretrained(support.tiny_folder(), "float32")

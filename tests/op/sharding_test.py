@@ -200,6 +200,7 @@ def programs_that_differ():
 
 
 class CompilationCacheTest(absltest.TestCase):
+    @pytest.mark.slow
     def test_a_second_process_hits_and_gets_its_own_plan(self):
         env = {
             "JAX_NUM_CPU_DEVICES": "2",

@@ -4,6 +4,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 from anchor_jax import AnchorConfig, anchor_attention
@@ -25,6 +26,7 @@ class AssertionTest(parameterized.TestCase):
         chex.assert_trees_all_close(got, want, atol=2e-5)
 
     @parameterized.parameters(jnp.float32, jnp.bfloat16)
+    @pytest.mark.slow
     def test_the_op_passes_and_near_misses_do_not(self, dtype):
         assert_matches_reference(op, *inputs(dtype), config=CONFIG)
         for wrong in (

@@ -126,6 +126,7 @@ class LossTest(absltest.TestCase):
         self.assertBetween(row["flipped"], 1e-5, 0.1)
         self.assertNotEqual(row["free"], row["held"])
 
+    @pytest.mark.slow
     def test_a_calibration_selects_the_stripes_that_are_held(self):
         budgets = np.geomspace(0.01, 4, 16).reshape(2, 8)
         plan = made_for(self.model.config, budgets, AnchorConfig(), 1024)

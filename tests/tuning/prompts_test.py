@@ -6,6 +6,7 @@ import shutil
 import sys
 from unittest import mock
 
+import pytest
 from absl.testing import absltest, parameterized
 
 from anchor_jax.models import Llama, Tokenizer
@@ -58,6 +59,7 @@ class FormatTest(parameterized.TestCase):
         self.assertEqual(self.prompt_of("generate", text), taught)
 
     @parameterized.parameters(False, True)
+    @pytest.mark.slow
     def test_a_chat_keeps_its_variables_its_date_and_its_end(self, has_generation_config):
         if has_generation_config:
             (self.base / "generation_config.json").write_text('{"eos_token_id": 5, "top_k": 3}')

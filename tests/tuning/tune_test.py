@@ -150,6 +150,7 @@ class TuneTest(parameterized.TestCase):
         self.assert_refused("not empty", *arguments(other))
         self.assertEqual([x.name for x in other.iterdir()], ["fewer.jsonl"])
 
+    @pytest.mark.slow
     def test_a_finished_folder_is_checked_against_its_base_and_for_damage(self):
         out = shutil.copytree(finished("lora")[0], support.scratch(self) / "out")
         base = shutil.copytree(support.tiny_folder(), support.scratch(self) / "base")
@@ -177,6 +178,7 @@ class TuneTest(parameterized.TestCase):
             model = Llama.from_pretrained(out)
         self.assertFalse(model.layers.self_attn.query.lora_b[...].any())
 
+    @pytest.mark.slow
     def test_a_tuned_model_is_tuned_further_and_keeps_its_overrides(self):
         (first, result), out = finished("full"), support.scratch(self)
         more = ("--model", first, "--steps", 1, "--batch-size", 4)
