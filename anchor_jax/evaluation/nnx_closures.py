@@ -67,13 +67,14 @@ class _Cloner:
         return other  # type: ignore[return-value]
 
     def _of_partial(self, partial: functools.partial[object]) -> functools.partial[object]:
-        parts = [partial.func, *partial.args, *partial.keywords.values()]
-        others = [self.of(part) for part in parts]
-        if all(other is part for other, part in zip(others, parts, strict=True)):
+        function = self.of(partial.func)
+        arguments = [self.of(x) for x in partial.args]
+        keywords = {name: self.of(x) for name, x in partial.keywords.items()}
+        before = [partial.func, *partial.args, *partial.keywords.values()]
+        after = [function, *arguments, *keywords.values()]
+        if all(old is new for old, new in zip(before, after, strict=True)):
             return partial
-        keywords_from = 1 + len(partial.args)
-        keywords = dict(zip(partial.keywords, others[keywords_from:], strict=True))
-        return functools.partial(*others[:keywords_from], **keywords)
+        return functools.partial(function, *arguments, **keywords)
 
     def _swap_globals(self, function: types.FunctionType) -> None:
         scope = function.__globals__
