@@ -1,8 +1,11 @@
-"""Prompts and completions: read, tokenized, and batched by length."""
+"""Prompts and completions, or texts: read, tokenized, and batched by length."""
 
 import datetime
 import difflib
+import functools
+import hashlib
 import itertools
+import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -19,13 +22,15 @@ from anchor_jax.system import files, progress
 
 # Some chat templates write the date, and a run must have the same tokens when it resumes.
 _DAY = datetime.date(2025, 1, 1)
-_FIELDS = ("prompt", "completion", "choices")
+_PAIR_FIELDS = ("prompt", "completion", "choices")
+_FIELDS = (*_PAIR_FIELDS, "text")
 
 
 class Example(NamedTuple):
     prompt: list[int]
     completion: list[int]
     choices: tuple[int, ...] = ()  # If any, the completion is one token, and competes with these.
+    is_text: bool = False  # Then the prompt is its first token, and it may not fit the context.
 
     @property
     def length(self) -> int:
@@ -53,20 +58,35 @@ def read(
     config: LlamaConfig,
     chat: bool,
     variables: Mapping[str, object] | None = None,
+    longest: int | None = None,
 ) -> list[Example]:
+    """A text comes whole. A prompt with its completion fits the context, and `longest` tokens."""
+
+    def pair(prompt: str, completion: str, record: Mapping[str, object]) -> Example:
+        _check_spelling(record.keys())
+        tokenizing.check_fits(tokenizer, prompt + completion, config.max_position_embeddings)
+        example = encode(
+            tokenizer, prompt, completion, record.get("choices"), chat=chat, variables=variables
+        )
+        prompts.check_fits(config, example.length)
+        if longest is not None and example.length >= longest:
+            raise ValueError(
+                f"it has {example.length + 1:,} tokens, more than a row's {longest:,}; a prompt "
+                "and its completion are never cut, so raise --row-length, or shorten it"
+            )
+        return example
+
     examples = []
     unread: set[str] = set()
     for place, record in files.read_records(path):
-        prompt = files.string_field(place, record, "prompt")
-        completion = files.string_field(place, record, "completion")
         unread |= record.keys() - _FIELDS
+        field = functools.partial(files.string_field, place, record)
+        if _is_text(place, record):
+            encoded = functools.partial(_text, tokenizer, config, field("text"))
+        else:
+            encoded = functools.partial(pair, field("prompt"), field("completion"), record)
         try:
-            _check_spelling(record.keys())
-            tokenizing.check_fits(tokenizer, prompt + completion, config.max_position_embeddings)
-            example = encode(
-                tokenizer, prompt, completion, record.get("choices"), chat=chat, variables=variables
-            )
-            prompts.check_fits(config, example.length)
+            example = encoded()
             tokens = [*example.prompt, *example.completion, *example.choices]
             prompts.aligned(config, [tokens], None)  # The model must know each of them.
         except ValueError as error:
@@ -80,6 +100,28 @@ def read(
     return examples
 
 
+def fingerprint(examples: Sequence[Example]) -> str:
+    """Of the tokens, so a file may be moved, or saved in another encoding. Folders store it."""
+    spelt = [x if x.is_text else (x.prompt, x.completion, x.choices) for x in examples]
+    digest = hashlib.sha256(json.dumps(spelt).encode()).hexdigest()
+    return f"{len(examples)} examples ({digest[:12]})"
+
+
+def _is_text(place: str, record: Mapping[str, object]) -> bool:
+    of_pair = [name for name in _PAIR_FIELDS if name in record]
+    if "text" in record and of_pair:
+        raise ValueError(
+            f"{place} has both 'text' and {of_pair[0]!r}; give 'text' alone, or 'prompt' and "
+            "'completion'"
+        )
+    if "text" not in record and not of_pair:
+        raise ValueError(
+            f"{place} needs 'prompt' and 'completion', or 'text'; it has only "
+            f"{sorted(record)!s:.200}"
+        )
+    return "text" in record
+
+
 def _check_spelling(names: Collection[str]) -> None:
     """Without its choices, a record would teach something else."""
     if "choices" in names:
@@ -87,6 +129,20 @@ def _check_spelling(names: Collection[str]) -> None:
     for name in names:
         if difflib.get_close_matches(name.strip().lower(), ["choices"], cutoff=0.8):
             raise ValueError(f"the field {name!r} is not read; name it 'choices', or remove it")
+
+
+def _text(tokenizer: Tokenizer, config: LlamaConfig, text: str) -> Example:
+    """Plain, even in a file of chats. Its last target is the end of a sequence."""
+    if not text.strip():
+        raise ValueError("the text is empty")
+    tokens = tokenizer.encode(text)
+    eos = tokenizer._library.eos_token_id
+    end = list(config.stop_tokens[:1]) if eos is None else [eos]
+    if tokens[-1:] != end:
+        tokens += end
+    if len(tokens) < 2:
+        raise ValueError(f"the text {text!r:.80} has nothing to predict; it needs two tokens")
+    return Example(tokens[:1], tokens[1:], is_text=True)
 
 
 def encode(
@@ -115,7 +171,7 @@ def encode(
         raise ValueError(f"the completion {completion!r} is not among the choices {choices}")
     tokens = {}
     for choice in choices:
-        first, rest, _ = pair(choice)
+        first, rest, *_ = pair(choice)
         if (count := len(rest) - chat) != 1:  # A chat's last token ends the turn.
             raise ValueError(f"each choice must be one token, and {choice!r} is {count}")
         tokens[choice] = rest[0]

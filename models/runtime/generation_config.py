@@ -78,6 +78,10 @@ class Kept:
 
     fields: dict[str, Any] | None = dataclasses.field(default=None, compare=False)
 
+    @classmethod
+    def of(cls, source: Source) -> "Kept":
+        return cls(read(source))
+
 
 def read(source: Source) -> dict[str, Any]:
     """The fields that a checkpoint sets: in `generation_config.json`, or else in `config.json`."""

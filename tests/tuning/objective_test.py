@@ -56,14 +56,14 @@ class DataTest(absltest.TestCase):
 
     def test_a_chat_ends_its_turn_and_text_stays_text(self):
         tokenizer = Tokenizer.from_pretrained(support.tiny_folder())
-        prompt, completion, _ = data.encode(tokenizer, "Hi", "<|end|>", chat=True)
+        prompt, completion, *_ = data.encode(tokenizer, "Hi", "<|end|>", chat=True)
         self.assertEqual(prompt, tokenizer.encode_prompt("Hi"))
         self.assertEqual((len(completion), completion[-1]), (8, 257))
 
     def test_choices_are_tokens_with_or_without_a_chat(self):
         tokenizer = Tokenizer.from_pretrained(support.tiny_folder())
         for chat in (False, True):
-            _, completion, choices = data.encode(tokenizer, "Hi", "b", ["a", "b"], chat=chat)
+            _, completion, choices, _ = data.encode(tokenizer, "Hi", "b", ["a", "b"], chat=chat)
             self.assertEqual([*map(tokenizer.decode, (completion, choices))], ["b", "ab"])
 
     def test_a_chat_does_not_depend_on_the_day(self):

@@ -81,7 +81,7 @@ class FormatTest(parameterized.TestCase):
 
     def test_a_completions_markup_is_taught_as_its_token(self):
         tokenizer = Tokenizer.from_pretrained(self.base)
-        prompt, completion, _ = data.encode(tokenizer, "<think>", "<think>a", chat=True)
+        prompt, completion, *_ = data.encode(tokenizer, "<think>", "<think>a", chat=True)
         self.assertEqual((258 in prompt, completion), (False, [258, 64, 256]))
 
     @parameterized.parameters("Choices", "CHOICES ", "choice", "choises")
