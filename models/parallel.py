@@ -2,7 +2,8 @@
 
 Along "model", each device holds some heads and some of the MLP's width, and the two projections
 back to the residual stream give partial sums. Along "sequence", each holds a share of the tokens
-and of the cache, and attention gathers one layer's keys and values at a time.
+and of the cache, and attention gathers one layer's keys and values at a time. Along "data", each
+holds some of the batch's sequences.
 """
 
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from anchor_jax.cache.kv_cache import KVCache
 
+DATA = "data"
 SEQUENCE = "sequence"
 
 
@@ -21,11 +23,12 @@ def axis_of(mesh: Mesh | None) -> str | None:
         return None
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh must be a jax.sharding.Mesh, got {type(mesh).__name__}")
-    if "model" in mesh.axis_names or SEQUENCE in mesh.axis_names:
+    if {"model", SEQUENCE, DATA} & set(mesh.axis_names):
         return "model" if "model" in mesh.axis_names else None
     if len(mesh.axis_names) > 1:
         raise ValueError(
-            f"mesh must have one axis, or one named 'model' or 'sequence', got {mesh.axis_names}"
+            "mesh must have one axis, or one named 'model', 'sequence' or 'data', "
+            f"got {mesh.axis_names}"
         )
     return mesh.axis_names[0]
 
@@ -44,6 +47,15 @@ def sequence_axis(mesh: Mesh | None) -> str | None:
     return SEQUENCE if shares(mesh) > 1 else None
 
 
+def replicas(mesh: Mesh | None) -> int:
+    """How many devices split the batch."""
+    return 1 if mesh is None else mesh.shape.get(DATA, 1)
+
+
+def data_axis(mesh: Mesh | None) -> str | None:
+    return DATA if replicas(mesh) > 1 else None
+
+
 def spec_of(split: str | None, kind: str, axis: str | None, of_experts: bool = False) -> jax.P:
     """For a projection's `weight`, `bias`, `lora_a` or `lora_b`, stacked over the layers."""
     stack = (None,) * (1 + of_experts)
@@ -58,22 +70,28 @@ def sharding(mesh: Mesh | None, spec: jax.P) -> NamedSharding | None:
     return None if mesh is None else NamedSharding(mesh, spec)
 
 
-def split[Tree](tree: Tree, mesh: Mesh | None, spec: jax.P) -> Tree:
-    """Ready for `on_shards`, which moves nothing along an explicit axis."""
-    if mesh is None or axis_of(mesh) not in mesh.explicit_axes:
+def placed[Tree](tree: Tree, mesh: Mesh | None, specs: object) -> Tree:
+    """Moved along the explicit axes, to `specs` or a prefix of them. The compiler does the rest."""
+    if mesh is None or not mesh.explicit_axes:
         return tree
-    return jax.tree.map(lambda x: jax.reshard(x, NamedSharding(mesh, spec)), tree)
+
+    def place(spec: jax.P, part: object) -> object:
+        explicit = jax.P(*(axis if axis in mesh.explicit_axes else None for axis in spec))
+        return jax.reshard(part, NamedSharding(mesh, explicit))
+
+    return jax.tree.map(place, specs, tree)
 
 
 def on_shards[Result](
     function: Callable[..., Result], mesh: Mesh | None, in_specs: object, out_specs: object
 ) -> Callable[..., Result]:
-    """`jax.shard_map`, if there is a mesh."""
+    """`jax.shard_map`, if there is a mesh. The arguments may lie anywhere on it."""
     if mesh is None:
         return function
-    return jax.shard_map(
+    mapped = jax.shard_map(
         function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
     )
+    return lambda *arguments: mapped(*placed(arguments, mesh, in_specs))
 
 
 def cache_specs(mesh: Mesh | None) -> KVCache:

@@ -49,6 +49,9 @@ class AnchorAttention(nnx.Module):
         precision: Of the projections. By default float32 stays float32 on a GPU.
     """
 
+    # In a `Llama`, a segment's rotation and its groups start where it starts.
+    _restarts_segments = False
+
     def __init__(
         self,
         num_heads: int,
@@ -257,6 +260,7 @@ class AnchorAttention(nnx.Module):
             head_budgets=head_budgets,
             lookahead=lookahead,
             attend_with=attend_with,
+            aligns_segments=self._restarts_segments,
             wants_density=_is_captured(self) and attend_with is None,
         )
         route.check(has_cache=cache is not None, has_ends=prompt_lengths is not None)
@@ -280,7 +284,8 @@ class AnchorAttention(nnx.Module):
         # Project and rotate. On a mesh, every device needs all the keys and values.
         extents = rows.extents()
         query, key, value = self._project(x)  # [B, T, N, D], and twice [B, T, K, D].
-        query, key = self._rotate(query, key, rows.positions, extents)
+        positions = rows.positions - extents.firsts if self._restarts_segments else rows.positions
+        query, key = self._rotate(query, key, positions, extents)
         checks.check_arrays(query, key, value)
         key = shares.joined(key, rows.axis)
         value = shares.joined(value, rows.axis)

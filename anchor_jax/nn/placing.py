@@ -82,7 +82,7 @@ def checked_rows(
         ends = jnp.asarray(per_sequence("prompt_lengths", prompt_lengths, 0, _MOST_POSITIONS))
         ends = ends - start if cache is None else ends
 
-    keys = held if cache is None else cache.capacity
+    keys = length if cache is None else cache.capacity
     rows = (shares.first_row(held, axis) + jnp.arange(held))[None]  # [1, T], among the call's.
     return Rows(
         start=start,

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 from anchor_jax.backends import Implementation
 from anchor_jax.core.mask import Mask
 from anchor_jax.core.scoring import Scoring
-from anchor_jax.nn import dense_end, shares
+from anchor_jax.nn import aligning, dense_end, shares
 from anchor_jax.nn.placing import Stored
 from anchor_jax.op import decoding
 from anchor_jax.op.dense import dense_attention
@@ -46,6 +46,7 @@ class Route:
     head_budgets: ArrayLike | None
     lookahead: bool | None
     attend_with: Callable[..., jax.Array] | None
+    aligns_segments: bool  # See `aligning.py`. Such a call has no cache and no dense end.
     wants_density: bool
 
     def check(self, has_cache: bool, has_ends: bool) -> None:
@@ -75,7 +76,7 @@ class Route:
         elif self.config is None:
             result = self._dense(call)
         else:
-            result = self._sparse(call, self.config)
+            result = self._sparse_by_segment(call, self.config)
         return result._replace(out=result.out.astype(dtype))
 
     def _can_read_in_place(self, stored: Stored) -> bool:
@@ -103,6 +104,21 @@ class Route:
     def _dense(self, call: Call) -> Result:
         query, key, value, mask, scoring, _ = call
         return Result(dense_attention(query, key, value, mask, self.implementation, scoring))
+
+    def _sparse_by_segment(self, call: Call, config: AnchorConfig) -> Result:
+        aligned = None
+        if self.aligns_segments:
+            aligned = aligning.alignment(call.mask, config.step, self.lookahead is not False)
+        if aligned is None:
+            return self._sparse(call, config)
+        spread = call._replace(
+            query=aligned.spread_rows(call.query),
+            key=aligned.spread_keys(call.key),
+            value=aligned.spread_keys(call.value),
+            mask=aligned.mask,
+        )
+        result = self._sparse(spread, config)
+        return result._replace(out=aligned.gathered(result.out))
 
     def _sparse(self, call: Call, config: AnchorConfig) -> Result:
         query, key, value, mask, scoring, ends = call

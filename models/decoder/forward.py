@@ -18,8 +18,10 @@ from anchor_jax.models.decoder import layers, long_rope
 from anchor_jax.models.decoder.layers import Layers, Stream
 from anchor_jax.models.decoder.model import Decoder, has_budgets, limits_of
 from anchor_jax.models.decoder.parts import Linear, project, scaled
+from anchor_jax.models.decoder.recompute import recomputed
 from anchor_jax.models.decoder.strategy import Attend, Replacement, Strategy
 from anchor_jax.nn import shares
+from anchor_jax.pallas_kernels.blocks import pad_to
 
 # From position 0; after what the cache holds; or that, densely, for a few rows.
 type Mode = Literal["start", "continue", "decode"]
@@ -34,24 +36,25 @@ class Pass(NamedTuple):
     records: Any
 
 
-class _Batch(NamedTuple):
-    """`forward`'s arguments of these names. On a mesh, every device has them whole."""
+class Batch(NamedTuple):
+    """`forward`'s arguments of these names. A device has whole sequences of them."""
 
     tokens: jax.Array
     counts: jax.Array
     totals: jax.Array | None
     ends: jax.Array | None
+    segment_ids: jax.Array | None  # [B, T], in a pass with no cache and no strategy.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Options:
+class Options:
     """`forward`'s arguments that are known when tracing."""
 
-    mode: Mode
+    mode: Mode = "start"
     lookahead: bool
-    densities: bool
+    densities: bool = False
     recompute: bool
-    last_only: bool
+    last_only: bool = False
 
 
 def forward(
@@ -79,7 +82,7 @@ def forward(
         lookahead: As in `anchor_attention`.
         densities: Records each head's density.
         strategy: Replaces the model's own attention, which the four arguments above are for.
-        recompute: A gradient keeps only each layer's input.
+        recompute: A gradient runs each layer again, and so keeps little of it.
         last_only: The hidden states are [B, hidden], of each sequence's last token.
     """
     # What each layer is given, [L, B or 1, N, ...]: a strategy's own, or the heads' limits.
@@ -88,10 +91,10 @@ def forward(
     if strategy is not None:
         attend = _as_pytree(strategy.attend)
         per_layer = strategy.per_layer
-    elif mode != "decode" and _has_limits_by_head(model, limit):
-        per_layer = limits_of(model, limit)
+    elif mode != "decode":
+        per_layer = limits_by_head(model, limit)
 
-    options = _Options(
+    options = Options(
         mode=mode,
         lookahead=lookahead,
         densities=densities,
@@ -103,31 +106,53 @@ def forward(
     run = parallel.on_shards(
         functools.partial(_on_one_device, options),
         model.mesh,
-        in_specs=(_specs_of(model), _WHOLE, cache_specs, _WHOLE, by_head),
+        in_specs=(specs_of(model), _WHOLE, cache_specs, _WHOLE, by_head),
         out_specs=Pass._make((_WHOLE, cache_specs, by_head if _is_one_host() else _WHOLE)),
     )
-    batch = _Batch._make((tokens, counts, totals, ends))
-    return run(model, batch, cache, attend, parallel.split(per_layer, model.mesh, by_head))
+    batch = Batch._make((tokens, counts, totals, ends, None))
+    return run(model, batch, cache, attend, per_layer)
 
 
 def logits_of(model: Decoder, hidden: jax.Array) -> jax.Array:
     """float32 [..., V], from a pass's hidden states."""
-    head = model.embed_tokens if model.lm_head is None else model.lm_head
-    logits = project(model.norm(hidden), head[...].astype(hidden.dtype), jnp.float32)
-    return scaled(logits, 1 / (model.config.logits_scaling or 1))
+    logits = project(model.norm(hidden), model._head.astype(hidden.dtype), jnp.float32)
+    return scaled(logits, model._logits_gain)
 
 
 def _on_one_device(
-    options: _Options,
+    options: Options,
     model: Decoder,
-    batch: _Batch,
+    batch: Batch,
     cache: KVCache | None,
     attend: Attend | None,
     per_layer: object,
 ) -> Pass:
-    """On a mesh, the model, the cache and `per_layer` are this device's pieces."""
+    x, cache, records = through_layers(options, model, batch, cache, attend, per_layer)
+
+    heads_axis = parallel.axis_of(model.mesh)
+    if heads_axis is not None and not _is_one_host():  # For every host to read.
+        records = jax.lax.all_gather(records, heads_axis, axis=2, tiled=True)
     axis = _rows_axis(model, options.mode)
-    x = _embed(model, batch, axis)  # [B, T, hidden]; on a mesh, this device's share of the rows.
+    if options.last_only:
+        last_rows = batch.counts[:, None] - 1  # [B, 1]
+        return Pass(shares.take(x, last_rows, axis)[:, 0], cache, records)
+    return Pass(shares.joined(x, axis, batch.tokens.shape[1]), cache, records)
+
+
+def through_layers(
+    options: Options,
+    model: Decoder,
+    batch: Batch,
+    cache: KVCache | None = None,
+    attend: Attend | None = None,
+    per_layer: object = None,
+) -> Pass:
+    """On a mesh, the arguments are this device's pieces, and the hidden states its share."""
+    axis = _rows_axis(model, options.mode)
+    x = _embed(model, batch, axis)  # [B, T, hidden]
+    if batch.segment_ids is not None:  # The rows were padded so that the shares are equal.
+        length = x.shape[1] * shares.count(axis)
+        batch = batch._replace(segment_ids=pad_to(batch.segment_ids, 1, length))
 
     switch = model.config.rope.switch
     if cache is not None and switch is not None:
@@ -139,19 +164,12 @@ def _on_one_device(
 
     body: layers.Body = functools.partial(_one_layer, options, model, batch, attend)
     if options.recompute:
-        body = jax.checkpoint(body)
+        body = recomputed(body, model.config, x.shape)
     (x, cache), records = layers.scan(model.config, model.layers, body, Stream(x, cache), per_layer)
-
-    heads_axis = parallel.axis_of(model.mesh)
-    if heads_axis is not None and not _is_one_host():  # For every host to read.
-        records = jax.lax.all_gather(records, heads_axis, axis=2, tiled=True)
-    if options.last_only:
-        last_rows = batch.counts[:, None] - 1  # [B, 1]
-        return Pass(shares.take(x, last_rows, axis)[:, 0], cache, records)
-    return Pass(shares.joined(x, axis, batch.tokens.shape[1]), cache, records)
+    return Pass(x, cache, records)
 
 
-def _embed(model: Decoder, batch: _Batch, axis: str | None) -> jax.Array:
+def _embed(model: Decoder, batch: Batch, axis: str | None) -> jax.Array:
     is_real = jnp.arange(batch.tokens.shape[1]) < batch.counts[:, None]
     tokens = shares.own(jnp.where(is_real, batch.tokens, 0), axis)
     # An id outside the vocabulary, which a traced call cannot refuse, becomes NaN.
@@ -162,9 +180,9 @@ def _embed(model: Decoder, batch: _Batch, axis: str | None) -> jax.Array:
 
 
 def _one_layer(
-    options: _Options,
+    options: Options,
     model: Decoder,
-    batch: _Batch,
+    batch: Batch,
     attend: Attend | None,
     stream: Stream,
     scanned: layers.Scanned,
@@ -180,6 +198,7 @@ def _one_layer(
         seq_lengths=batch.counts,
         q_offset=0 if options.mode == "start" else None,
         total_lengths=batch.totals,
+        segment_ids=batch.segment_ids,
         decode=options.mode == "decode",
     )
 
@@ -208,11 +227,11 @@ def _with_sown(name: str, layer: Layers, run: functools.partial[Stream]) -> tupl
     return stream, value
 
 
-def _has_limits_by_head(model: Decoder, limit: ArrayLike | None) -> bool:
-    """Otherwise the module's config says all."""
-    if model.attention is None:
-        return False
-    return limit is not None or isinstance(model.attention, Calibration)
+def limits_by_head(model: Decoder, limit: ArrayLike | None = None) -> jax.Array | None:
+    """[L, 1, N], or None if the module's config says all."""
+    if model.attention is None or (limit is None and not isinstance(model.attention, Calibration)):
+        return None
+    return limits_of(model, limit)
 
 
 def _rows_axis(model: Decoder, mode: Mode) -> str | None:
@@ -220,7 +239,7 @@ def _rows_axis(model: Decoder, mode: Mode) -> str | None:
     return None if mode == "decode" else parallel.sequence_axis(model.mesh)
 
 
-def _specs_of(model: Decoder) -> Decoder:
+def specs_of(model: Decoder) -> Decoder:
     """With a `PartitionSpec` in place of each array. Only the projections are split."""
     return jax.tree.map(
         lambda part: part.specs() if isinstance(part, Linear) else _WHOLE,

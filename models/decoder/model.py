@@ -47,6 +47,7 @@ class Decoder(nnx.Module):
         head = weights.get("lm_head.weight")  # None if it is tied to the embedding.
         self.embed_tokens = nnx.Param(weights["embed_tokens.weight"])  # [V, hidden]
         self.layers = Layers(config, weights, selection, implementation, mesh)
+        self.layers.self_attn._restarts_segments = True
         self.norm = RMSNorm(weights, "norm", config)
         self.lm_head = nnx.data(None if head is None else nnx.Param(head))  # [V, hidden]
 
@@ -54,6 +55,15 @@ class Decoder(nnx.Module):
     def dtype(self) -> np.dtype:
         """Of the activations and the cache. It is the embedding's, so it follows a cast."""
         return jnp.dtype(self.embed_tokens.get_value().dtype)
+
+    @property
+    def _head(self) -> jax.Array:
+        """[V, hidden]"""
+        return (self.embed_tokens if self.lm_head is None else self.lm_head)[...]
+
+    @property
+    def _logits_gain(self) -> float:
+        return 1 / (self.config.logits_scaling or 1)
 
     @property
     def product_dtype(self) -> np.dtype:

@@ -1,7 +1,6 @@
 """The model as its users meet it: loading, saving, logits and prefill."""
 
 import dataclasses
-import functools
 import json
 import os
 from collections.abc import Mapping
@@ -17,15 +16,15 @@ from jax.typing import DTypeLike
 
 from anchor_jax.backends import Implementation
 from anchor_jax.cache.kv_cache import KVCache
-from anchor_jax.models import calibration, tokenizer
+from anchor_jax.models import tokenizer
 from anchor_jax.models.calibration import Calibration, Setting, config_of
 from anchor_jax.models.config import LlamaConfig, token_ids
-from anchor_jax.models.decoder.forward import forward, logits_of
+from anchor_jax.models.decoder.loss import all_logits, mean_loss
 from anchor_jax.models.decoder.model import Decoder, check_attention
 from anchor_jax.models.decoder.parts import Linear, RMSNorm
 from anchor_jax.models.hub import Source
 from anchor_jax.models.runtime import cache as caches
-from anchor_jax.models.runtime import generation_config, prompts
+from anchor_jax.models.runtime import generation_config, inputs, prompts
 from anchor_jax.models.runtime.compiling import ModelJit
 from anchor_jax.models.runtime.prefill import Prefill
 from anchor_jax.models.runtime.prompts import Tokens
@@ -34,6 +33,9 @@ from anchor_jax.models.weights.quantized import check_bits
 from anchor_jax.op.checks import DTYPES
 from anchor_jax.selection.config import AnchorConfig
 from anchor_jax.system import hardware, tensors
+
+_all_logits = ModelJit(all_logits, static_argnames="lookahead")
+_mean_loss = ModelJit(mean_loss)
 
 
 class Llama(Decoder):
@@ -102,8 +104,8 @@ class Llama(Decoder):
             config_overrides: Replaces entries of `config.json`, such as
                 `max_position_embeddings` or `rope_scaling`.
             bits: 4 or 8 stores the layers' matrices as integers. None leaves them as they are.
-            mesh: Splits the heads and the MLP over its axis named "model", and the tokens over
-                the one named "sequence". A lone axis of any other name is the first.
+            mesh: Splits the heads and the MLP over its axis named "model", the tokens over
+                "sequence", and the batch over "data". A lone axis of any other name is the first.
             revision: A branch, tag or commit on the hub.
         """
         source = Source.of(name_or_folder, revision, "weights")
@@ -167,17 +169,51 @@ class Llama(Decoder):
     def _placed(self, cache: KVCache) -> KVCache:
         return caches.placed(cache, self.mesh)
 
-    def __call__(self, tokens: Tokens, *, lookahead: bool = False) -> jax.Array:
-        """float32 logits [B, T, vocab] for tokens [B, T]. It compiles once for each length.
+    def __call__(
+        self,
+        tokens: Tokens,
+        mask: Tokens | None = None,
+        *,
+        segment_ids: Tokens | None = None,
+        lookahead: bool = False,
+    ) -> jax.Array:
+        """float32 logits [B, T, vocab], with zeros for padding. It compiles once for each shape.
 
-        No row depends on a later token, unless `lookahead` selects stripes as a prefill does.
+        Args:
+            tokens, mask, segment_ids: As in `loss`.
+            lookahead: Selects stripes as a prefill does. Otherwise no row depends on a later token.
         """
         if not isinstance(lookahead, bool):
             raise TypeError(f"lookahead must be True or False, got {lookahead!r}")
-        ids, counts = prompts.aligned(self.config, tokens, None)
-        prompts.check_fits(self.config, ids.shape[1])
-        calibration.warn_if_longer(self.attention, ids.shape[1])
-        return _all_logits(self, ids, counts, lookahead)
+        return _all_logits(self, inputs.checked(self, tokens, mask, segment_ids), lookahead)
+
+    def loss(
+        self,
+        tokens: Tokens,
+        mask: Tokens | None = None,
+        *,
+        segment_ids: Tokens | None = None,
+        weights: Tokens | None = None,
+    ) -> jax.Array:
+        """The mean next-token loss in nats, a float32 scalar. It never builds [B, T, vocab].
+
+            loss, gradients = nnx.value_and_grad(lambda model: model.loss(tokens))(model)
+
+        Every real token is a target, except the first of a sequence or segment. No prediction
+        depends on a later token. The backward pass runs each layer again, to save memory.
+
+        Bad values, and a batch with no target, are refused. If they are traced, the loss is NaN.
+
+        Args:
+            tokens: [B, T].
+            mask: [B, T], true for real tokens. Padding may be on either side, and hold any id.
+            segment_ids: Integers [B, T]. Each run of equal ids is a document, which is read as if
+                it were alone. Only the documents need fit the model's context.
+            weights: [B, T], at least 0: what the prediction of each token counts for in the mean.
+        """
+        sequences = inputs.checked(self, tokens, mask, segment_ids, weights)
+        inputs.check_has_target(sequences)
+        return _mean_loss(self, sequences)
 
     def prefill(
         self,
@@ -222,11 +258,6 @@ def with_weights(model: Llama, changes: checkpoint.Weights) -> Llama:
     """Its `product_dtype` is its `dtype`."""
     weights = weights_of(model) | changes
     return Llama(model.config, weights, model.attention, model.implementation, model.mesh)
-
-
-@functools.partial(ModelJit, static_argnames="lookahead")
-def _all_logits(model: Llama, tokens: jax.Array, counts: jax.Array, lookahead: bool) -> jax.Array:
-    return logits_of(model, forward(model, tokens, counts, lookahead=lookahead).hidden)
 
 
 def read_config(source: Source, overrides: Mapping[str, Any] | None) -> LlamaConfig:

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from anchor_jax.core.mask import Integers
 from anchor_jax.models.config import LlamaConfig
+from anchor_jax.op.checks import known_value
 
 type Tokens = ArrayLike | list[list[int]]
 type Known = np.ndarray | list[list[int]]  # Tokens that are not traced.
@@ -49,38 +50,64 @@ def aligned(
 def aligned(config: LlamaConfig, tokens: Tokens, mask: Tokens | None) -> tuple[Integers, Integers]:
     """Moves each sequence's real tokens to the front. Returns them [B, T] and their counts [B]."""
     xp = numpy_for(tokens, mask)
-    try:
-        ids = xp.asarray(tokens)
-    except ValueError as error:
-        raise ValueError("tokens must have rows of one length: pad them, and pass mask") from error
-    if ids.ndim != 2 or 0 in ids.shape:
-        raise ValueError(f"tokens must be [batch, length], neither 0, got shape {ids.shape}")
-    if not jnp.issubdtype(ids.dtype, jnp.integer):
-        raise TypeError(f"tokens must be integers, got {ids.dtype}")
-
+    ids = xp.asarray(checked_tokens(tokens))
     counts: Integers = np.full(len(ids), ids.shape[1])
     if mask is not None:
-        ids, counts = _without_padding(ids, xp.asarray(mask), xp)
+        ids, counts = _without_padding(ids, xp.asarray(checked_like(ids, "mask", mask)), xp)
     if xp is np:
         if not counts.all():
             raise ValueError(f"mask leaves sequence {counts.argmin()} with no token")
-        if (outside := ids[(ids < 0) | (ids >= config.vocab_size)]).size:
-            raise ValueError(f"tokens must be from 0 to {config.vocab_size - 1}, got {outside[0]}")
+        check_vocabulary(config, ids)
         ids = ids[:, : counts.max()]
     return ids.astype(np.int32), counts.astype(np.int32)
 
 
 def _without_padding(ids: Integers, mask: Integers, xp: ModuleType) -> tuple[Integers, Integers]:
-    if mask.shape != ids.shape:
-        raise ValueError(f"mask must have the shape of tokens, {ids.shape}, got {mask.shape}")
+    if xp is np:
+        check_mask(mask)
     is_valid = ((mask == 0) | (mask == 1)).all(1)  # [B]
-    if xp is np and not is_valid.all():
-        raise ValueError("mask must be 1 or True for a real token, and 0 or False for padding")
     is_real = mask != 0
     # A traced mask cannot be refused. A sequence with no tokens gets NaN for its logits.
     counts = xp.where(is_valid, is_real.sum(1), 0)
     real_first = xp.argsort(~is_real, axis=1, stable=True)
     return xp.take_along_axis(xp.where(is_real, ids, 0), real_first, axis=1), counts
+
+
+def checked_tokens(tokens: Tokens) -> Integers:
+    """Integers [B, T], in NumPy if they are known."""
+    ids = _as_array(tokens, "tokens must have rows of one length: pad them, and pass mask")
+    if ids.ndim != 2 or 0 in ids.shape:
+        raise ValueError(f"tokens must be [batch, length], neither 0, got shape {ids.shape}")
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise TypeError(f"tokens must be integers, got {ids.dtype}")
+    return ids
+
+
+def checked_like(ids: Integers, name: str, given: Tokens) -> Integers:
+    """An argument that has a number for each token."""
+    wanted = f"{name} must have the shape of tokens, {ids.shape}"
+    array = _as_array(given, f"{wanted}, got rows of several lengths")
+    if array.shape != ids.shape:
+        raise ValueError(f"{wanted}, got {array.shape}")
+    return array
+
+
+def _as_array(given: Tokens, if_ragged: str) -> Integers:
+    try:
+        known = known_value(given)  # type: ignore[arg-type]
+        return jnp.asarray(given) if known is None and given is not None else np.asarray(known)
+    except ValueError as error:
+        raise ValueError(if_ragged) from error
+
+
+def check_mask(mask: Integers) -> None:
+    if not ((mask == 0) | (mask == 1)).all():
+        raise ValueError("mask must be 1 or True for a real token, and 0 or False for padding")
+
+
+def check_vocabulary(config: LlamaConfig, ids: Integers) -> None:
+    if (outside := ids[(ids < 0) | (ids >= config.vocab_size)]).size:
+        raise ValueError(f"tokens must be from 0 to {config.vocab_size - 1}, got {outside[0]}")
 
 
 def check_fits(config: LlamaConfig, length: int) -> None:
