@@ -123,7 +123,7 @@ class Llama(Decoder):
         else:
             weights = tuned.load(source, config, dtype, mesh, stored)
         model = cls(config, weights, attention, implementation, mesh)
-        model._generation = nnx.static(generation_config.Kept(generation_config.read(source)))
+        model._generation = nnx.static(generation_config.Kept.of(source))
         model._may_round = may_round and dtype == jnp.float32 and hardware.is_faster_in_bfloat16()
         return model
 
