@@ -112,7 +112,7 @@ def _group(task: Backward, plan: Plan, all_rows: _Rows, head: _Head, number: jax
     )
     low, high = (x[0] for x in mask.candidates(plan.step, starts))
     query_heads = head.kv_head * heads + jnp.arange(heads)  # Indices in N.
-    planes = task.planes[head.sequence, query_heads, number]
+    planes = task.planes.at[head.sequence, query_heads, number].get(mode="clip")
     planes &= bits.between(low, high, planes.shape[2])
     has_say = mask.has_say(plan.step, positions)
     return _Group(starts[0], indices, rows, has_say, low, planes)

@@ -42,7 +42,8 @@ class AttendOnStripes(NamedTuple):
     key: jax.Array
     value: jax.Array
     mask: Mask
-    planes: jax.Array  # Those of `Stripes`.
+    # Those of `Stripes`, or one group's that serve for all. Only the candidates' bits are read.
+    planes: jax.Array
 
 
 class Backward(NamedTuple):
@@ -96,3 +97,4 @@ class Plan:
     step: int  # Blocks in a group.
     scoring: Scoring  # With no sink logits.
     groups: int  # Enough to cover the query array, from its first row's group.
+    starts_at_zero: bool = False  # Whether every sequence's first row is known to be at 0.

@@ -11,7 +11,7 @@ from anchor_jax.op import checks
 from anchor_jax.op.checks import WindowSize
 from anchor_jax.op.dense import EVERYTHING, dense_with_padding
 from anchor_jax.op.lookahead import checked_lookahead
-from anchor_jax.op.sparse import attend, attend_on, limit_for, select
+from anchor_jax.op.sparse import attend, attend_on, attend_to_all, limit_for, select
 from anchor_jax.selection.config import AnchorConfig
 
 
@@ -164,17 +164,20 @@ def anchor_attention(
         lookahead = checked_lookahead(lookahead, seen)
         if config is None and not return_residual:
             return like_query(dense_with_padding(rows, keys, values, seen, scoring, implementation))
-        out, lse, _ = attend(
-            rows,
-            keys,
-            values,
-            seen,
-            setting,
-            scoring=scoring,
-            implementation=implementation,
-            limit=limit,
-            lookahead=config is None or lookahead,  # To keep every key is to read none ahead.
-        )
+        if config is None:
+            out, lse, _ = attend_to_all(rows, keys, values, seen, scoring, implementation)
+        else:
+            out, lse, _ = attend(
+                rows,
+                keys,
+                values,
+                seen,
+                setting,
+                scoring=scoring,
+                implementation=implementation,
+                limit=limit,
+                lookahead=lookahead,
+            )
     return (like_query(out), like_query(lse)) if return_residual else like_query(out)
 
 

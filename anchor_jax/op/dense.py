@@ -17,7 +17,7 @@ from anchor_jax.core.mask import Mask
 from anchor_jax.core.online_softmax import Softmax, query_scores
 from anchor_jax.core.scoring import Scoring
 from anchor_jax.op import deferred, head_sizes, quarantine, traced_window
-from anchor_jax.op.sparse import attend
+from anchor_jax.op.sparse import attend_to_all
 from anchor_jax.pallas_kernels.blocks import BLOCK, pad_to
 from anchor_jax.selection.config import AnchorConfig
 
@@ -26,6 +26,8 @@ EVERYTHING = AnchorConfig(rule="mean", theta=math.inf)
 FEW_ROWS = 2 * BLOCK
 _TILE_ROWS = 512
 _TILE_PAIRS = 512 * 512  # Of rows and keys, for each head.
+
+type _Pullback = Callable[[jax.Array], tuple[object, ...]]  # As `jax.vjp` returns it.
 
 
 def dense_attention(
@@ -53,8 +55,9 @@ def dense_attention(
             return _everything(query, *_of_layer(key, value, layer), mask, scoring, implementation)
 
         def ours(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-            operands = (query, key, value, mask, scoring, layer)
-            return deferred.call(_by_choice, implementation, *operands)[0]
+            is_one_tile = query.shape[1] * key.shape[-3] <= _TILE_PAIRS
+            call = _on_target if is_one_tile else _with_gradient_by_tiles
+            return call(implementation, query, key, value, mask, scoring, layer)
 
         if layer is None and _suits_cudnn(query, key, mask, scoring):
             cudnn = functools.partial(cudnn_attention, scale=scoring.scale)
@@ -126,6 +129,40 @@ def finished(state: Softmax, scoring: Scoring, dtype: DTypeLike) -> jax.Array:
     return scoring.with_sink_logits(state.out, state.lse)[0].astype(dtype)
 
 
+def _on_target(
+    implementation: backends.Implementation, query: jax.Array, *rest: object
+) -> jax.Array:
+    """Takes what `_by_choice` does."""
+    return deferred.call(_by_choice, implementation, query, *rest)[0]
+
+
+def _forward(
+    implementation: backends.Implementation,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    mask: Mask,
+    scoring: Scoring,
+    layer: jax.Array | int | None,
+) -> tuple[jax.Array, _Pullback]:
+    def of(query: jax.Array, key: jax.Array, value: jax.Array, scoring: Scoring) -> jax.Array:
+        return _everything(query, *_of_layer(key, value, layer), mask, scoring, implementation)
+
+    return jax.vjp(of, query, key, value, scoring)
+
+
+def _backward(
+    _: backends.Implementation, pullback: _Pullback, d_out: jax.Array
+) -> tuple[object, ...]:
+    d_query, d_key, d_value, d_scoring = pullback(d_out)
+    return d_query, d_key, d_value, None, d_scoring, None
+
+
+# JAX's own gradient of the loops would keep every score. The sparse op's finds each tile's again.
+_with_gradient_by_tiles = jax.custom_vjp(_on_target, nondiff_argnums=(0,))
+_with_gradient_by_tiles.defvjp(_forward, _backward)
+
+
 def _by_choice(
     choice: deferred.Choice,
     query: jax.Array,
@@ -158,17 +195,8 @@ def _everything(
     scoring: Scoring,
     implementation: backends.Implementation,
 ) -> jax.Array:
-    """The sparse op, told to keep every key."""
-    return attend(
-        query,
-        key,
-        value,
-        mask,
-        EVERYTHING,
-        scoring=scoring,
-        implementation=implementation,
-        lookahead=True,
-    ).out
+    """The sparse op, with every key for a stripe."""
+    return attend_to_all(query, key, value, mask, scoring, implementation).out
 
 
 def _few_rows(
@@ -208,7 +236,7 @@ def _tiled(
     stop: jax.Array,
     scale: float,
 ) -> jax.Array:
-    """Plain XLA, with a gradient. The real rows are at `[start, stop)`, each [B]."""
+    """Plain XLA. The real rows are at `[start, stop)`, each [B]."""
     batch_size, length, heads, head_dim = query.shape
     keys, kv_heads = key.shape[1:3]
     query = query.reshape(batch_size, length, kv_heads, -1, head_dim)

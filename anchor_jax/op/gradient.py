@@ -2,6 +2,8 @@
 
 JAX runs `_attend` in a plain call and `_forward` under differentiation. That is how a `lookahead`
 of None comes to mean True in the one, and False in the other.
+
+What is costly to find again has a name, by which a policy of `jax.checkpoint` can keep it.
 """
 
 import functools
@@ -10,12 +12,26 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
 from anchor_jax.backends import Implementation
-from anchor_jax.backends.tasks import Attend, Attended, AttendOnStripes, Backward, Plan, Select
+from anchor_jax.backends.tasks import (
+    Attend,
+    Attended,
+    AttendOnStripes,
+    Backward,
+    Plan,
+    Select,
+    SelectAndAttend,
+)
+from anchor_jax.core import folding
 from anchor_jax.op import primitive, quarantine
 from anchor_jax.op.lookahead import for_next_group, handed_on
 from anchor_jax.op.sharding import varying_axes, varying_over
+from anchor_jax.pallas_kernels.blocks import BLOCK, WORD
+
+STRIPES = "anchor_stripes"  # With these, a recomputed call selects nothing.
+OUTPUT = "anchor_output"  # And its log-sum-exp. With these too, it does not attend.
 
 
 class _Operands(NamedTuple):
@@ -59,10 +75,18 @@ def _attend(
     lookahead: bool | None,
 ) -> Attended:
     """`operands` take the place of the task's own. All else in it is a constant."""
-    if lookahead is False:
-        return _forward(operands, task, plan, implementation, lookahead)[0]
-    # A backend selects and attends in one pass, and so never holds all the stripes.
-    return primitive.run(task._replace(**operands._asdict()), plan, implementation)
+    task = task._replace(**operands._asdict())
+    if lookahead is False and isinstance(task, SelectAndAttend):
+        task = AttendOnStripes(*operands, task.mask, _chosen(task, plan, implementation, False))
+    # Otherwise a backend selects and attends in one pass, and so never holds all the stripes.
+    return primitive.run(task, plan, implementation)
+
+
+def _chosen(
+    task: SelectAndAttend, plan: Plan, implementation: Implementation, lookahead: bool
+) -> jax.Array:
+    selecting = Select(task.query, task.key, task.mask, task.limit, task.sink_logits)
+    return select(selecting, plan, implementation, lookahead)
 
 
 def _forward(
@@ -73,15 +97,25 @@ def _forward(
     lookahead: bool | None,
 ) -> tuple[Attended, _Saved]:
     """In two passes, which leaves the stripes in memory."""
-    query, key, value = operands
+    task = task._replace(**operands._asdict())
     if isinstance(task, AttendOnStripes):
         planes = task.planes
     else:
-        selecting = Select(query, key, task.mask, task.limit, task.sink_logits)
-        planes = select(selecting, plan, implementation, lookahead is True)
-    on_stripes = AttendOnStripes(query, key, value, task.mask, planes)
-    attended = primitive.run(on_stripes, plan, implementation)
-    return attended, _Saved(on_stripes, attended.out, attended.lse)
+        planes = _chosen(task, plan, implementation, lookahead is True)
+        if task.mask.sliding_window is None:  # Otherwise they are zeros.
+            planes = _named(planes, plan)
+    on_stripes = AttendOnStripes(*operands, task.mask, planes)
+    out, lse, kept = primitive.run(on_stripes, plan, implementation)
+    out, lse = checkpoint_name((out, lse), OUTPUT)
+    return Attended(out, lse, kept), _Saved(on_stripes, out, lse)
+
+
+def _named(planes: jax.Array, plan: Plan) -> jax.Array:
+    """They grow as the square of the length, so a policy gets them folded where that can be."""
+    has_keys_for_all = (plan.groups - 1) * plan.step * BLOCK < planes.shape[-1] * WORD
+    if not (plan.starts_at_zero and has_keys_for_all):
+        return checkpoint_name(planes, STRIPES)
+    return folding.unfolded(checkpoint_name(folding.folded(planes), STRIPES), plan.groups)
 
 
 def _backward(

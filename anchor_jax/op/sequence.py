@@ -192,7 +192,8 @@ def spread(local: Local, task: Task, plan: Plan) -> Answer:
             groups = place // (plan.step * BLOCK) + jnp.arange(deal.parcel_groups)
             own = own._replace(planes=jnp.take(own.planes, groups, 2, mode="clip"))
 
-        answer = local(own, dataclasses.replace(plan, groups=deal.parcel_groups))
+        own_plan = dataclasses.replace(plan, groups=deal.parcel_groups, starts_at_zero=False)
+        answer = local(own, own_plan)
         if not isinstance(answer, Gradients):
             return None, answer
         assert sums is not None

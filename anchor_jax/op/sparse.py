@@ -28,12 +28,13 @@ from anchor_jax.backends.tasks import (
     Select,
     SelectAndAttend,
 )
+from anchor_jax.core.geometry import ceil_div
 from anchor_jax.core.mask import Mask
 from anchor_jax.core.scoring import Scoring
 from anchor_jax.core.stripes import Stripes
 from anchor_jax.op import checks, gradient, head_sizes, quarantine, traced_window
 from anchor_jax.op.lookahead import checked_lookahead, is_differentiated
-from anchor_jax.pallas_kernels.blocks import BLOCK, pad_to
+from anchor_jax.pallas_kernels.blocks import BLOCK, WORD, pad_to
 from anchor_jax.selection.config import AnchorConfig, by_budget, limit_of, with_defaults
 from anchor_jax.selection.select import Selection
 
@@ -109,6 +110,26 @@ def attend_on(
     return attended._replace(out=head_sizes.trimmed(attended.out, value_dim))
 
 
+def attend_to_all(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    mask: Mask,
+    scoring: Scoring,
+    implementation: Implementation,
+) -> Attended:
+    """Dense attention: every candidate is a stripe, so nothing is selected."""
+    value_dim = value.shape[-1]
+    query, key, value = head_sizes.equalised(query, key, value, implementation)
+
+    plan = plan_for(query, mask, AnchorConfig(), scoring, implementation)
+    shape = (len(query), query.shape[2], 1, 1, ceil_div(key.shape[1], WORD))
+    planes = ~jnp.zeros(shape, jnp.uint32)  # One group's, for all, or they would be quadratic.
+    task = AttendOnStripes(query, key, value, mask, planes)
+    attended = _attend(task, scoring, plan, implementation)
+    return attended._replace(out=head_sizes.trimmed(attended.out, value_dim))
+
+
 def limit_for(
     query: jax.Array,
     config: AnchorConfig,
@@ -144,6 +165,7 @@ def plan_for(
         step=config.step,
         scoring=dataclasses.replace(scoring, sink_logits=None),
         groups=checks.count_groups(query.shape[1], mask, config.step * BLOCK),
+        starts_at_zero=mask.starts_at_zero,
     )
 
 

@@ -41,10 +41,14 @@ class Toy(Backend):
             planes = task.planes
         else:
             planes = self.select(Select(task.query, task.key, *task[3:]), plan)
+        groups = np.arange(plan.groups)
         results = (
             jax.ShapeDtypeStruct(task.query.shape, task.query.dtype),
             jax.ShapeDtypeStruct(task.query.shape[:3], np.float32),
         )
+        # One group's planes may serve for all, and only the candidates' bits count.
+        low, high = task.mask.candidates(plan.step, task.mask.group_starts(plan.step, groups))
+        planes &= bits.between(low, high, planes.shape[-1])[:, None, :, None]
         kept = weights_of(planes, task.key.shape[1])
         return Attended(
             *_call(on_host, results, AttendOnStripes(*task[:4], planes), kept),

@@ -4,6 +4,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 
 from anchor_jax import KVCache, backends
@@ -67,6 +68,51 @@ class DenseTest(parameterized.TestCase):
         x = jax.ShapeDtypeStruct((1, 32768, 1, 16), jnp.float32)
         compiled = jax.jit(dense_attention).lower(x, x, x, Mask.causal(np.array([32768]))).compile()
         self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 32768**2 / 16)
+
+    @parameterized.parameters((700, [555, 100], None), (250, [1050, 0], 1))
+    @pytest.mark.slow
+    def test_the_gradient_of_several_tiles_is_jaxs(self, length, offsets, layer):
+        query, key, value = striped_inputs(0, (2, 1300, 4, 8), 2, jnp.float32)
+        stops = np.add(offsets, [length, length // 3])
+        mask = Mask(np.array(offsets), stops)
+        positions = np.asarray(mask.positions(length))
+        is_real = (positions < stops[:, None])[..., None, None]
+
+        def ours(query, key, value):
+            is_key = (np.arange(1300) < stops[:, None])[..., None, None]
+            padded = [jnp.where(is_key, x, np.nan) for x in (key, value)]
+            if layer is not None:
+                padded = [jnp.stack([-x, x]) for x in padded]
+            return dense_attention(query, *padded, mask, layer=layer)
+
+        def theirs(*arrays):
+            sees = np.arange(1300) <= positions[:, None, :, None]
+            return jax.nn.dot_product_attention(*arrays, mask=sees)
+
+        def slopes(attend):
+            loss = jax.grad(lambda *x: jnp.sin(jnp.where(is_real, attend(*x), 0)).sum(), (0, 1, 2))
+            return jax.jit(loss)(query[:, :length], key, value)
+
+        chex.assert_trees_all_close(slopes(ours), slopes(theirs), atol=1e-4, rtol=1e-4)
+
+    @parameterized.named_parameters(
+        ("whole", None, {}),
+        ("whole_in_16_bits", None, {}, jnp.bfloat16),
+        ("few_rows", 256, {}),
+        ("continuation", 4096, {}),
+        ("sliding_window", None, {"sliding_window": 4096}),
+        ("segments", None, {"segments": np.zeros((1, 2**20), np.int32)}),
+    )
+    @pytest.mark.slow
+    def test_a_gradient_keeps_no_scores(self, rows, features, dtype=jnp.float32):
+        keys = 2**20
+        rows = rows or keys
+        query, key = (jax.ShapeDtypeStruct((1, n, 1, 16), dtype) for n in (rows, keys))
+        mask = Mask(np.int32([keys - rows]), np.int32([keys]), **features)
+        slopes = jax.grad(lambda *x: jnp.square(dense_attention(*x)).sum(), (0, 1, 2))
+        compiled = jax.jit(slopes).lower(query, key, key, mask).compile()
+        like_keys = 6 if rows < keys else 12
+        self.assertLess(compiled.memory_analysis().temp_size_in_bytes, like_keys * keys * 16 * 4)
 
 
 if __name__ == "__main__":
