@@ -11,7 +11,7 @@ import numpy as np
 
 from anchor_jax.answering import output
 from anchor_jax.answering.records import NO_DOCUMENT, Prompter, Records
-from anchor_jax.models import Llama, tokenizer
+from anchor_jax.models import Llama, labels, tokenizer
 from anchor_jax.models.conversation import request_for
 from anchor_jax.models.hub import Source
 from anchor_jax.models.runtime.batching import completions
@@ -23,7 +23,10 @@ from anchor_jax.system import progress
 _MOST_PROMPTS = 1024
 _MOST_TOKENS = 1 << 20
 NOT_FINITE = "not_finite"  # The reason of a record whose logits were not.
-_CHECKPOINT_FILES = ("config.json", "generation_config.json", *tokenizer.FILES, "*.safetensors")
+_CHECKPOINT_FILES = (
+    *("config.json", "generation_config.json", "*.safetensors"),
+    *(labels.FILE, *tokenizer.FILES),
+)
 
 
 type _Answers = dict[int, dict[str, object]]  # One batch's, by their records' numbers.

@@ -58,6 +58,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--stop", action="append", default=[], metavar="TEXT", help="also end an answer before this"
     )
+    group.add_argument(
+        "--no-labels",
+        action="store_true",
+        help="let a model that was tuned on labels answer with any text",
+    )
     options.add_model(parser)
 
 
@@ -67,6 +72,8 @@ def sampling(args: argparse.Namespace) -> Settings:
     Sampling.checked(**given)
     if args.stop:
         given["stop_strings"] = checked_stops(args.stop)
+    if args.no_labels:
+        given["labels"] = False
     if args.checkpoint_sampling:
         given = checkpoint_sampling(args.model, revision=args.revision) | given
     return cast(Settings, {**_USUAL, **given, "max_new_tokens": args.max_new_tokens})

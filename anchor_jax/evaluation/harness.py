@@ -326,6 +326,7 @@ class HarnessModel(TemplateLM):
             None,
             max_new_tokens=harness_generation.max_new_tokens(fields, max_gen_toks, len(prompt)),
             stop_tokens=(),
+            labels=False,  # A task says how its answers end, and gets what transformers would give.
             seed=seed,
             **generating.sampling_of(fields),
         )

@@ -72,5 +72,7 @@ def _answer_all(
 
 
 def _answer(answerer: Answerer, case: Case) -> np.ndarray:
-    request = Request.checked(answerer.model, None, max_new_tokens=case.max_new_tokens)
+    request = Request.checked(
+        answerer.model, None, max_new_tokens=case.max_new_tokens, labels=False
+    )
     return np.array(finished(answerer.stream(case.prompt, request)).tokens[0], np.int32)

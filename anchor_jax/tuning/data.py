@@ -16,6 +16,7 @@ from anchor_jax.core.geometry import ceil_div
 from anchor_jax.models import Tokenizer
 from anchor_jax.models import tokenizer as tokenizing
 from anchor_jax.models.config import LlamaConfig
+from anchor_jax.models.labels import Choice, as_choices, next_tokens
 from anchor_jax.models.prompt_format import PromptFormat
 from anchor_jax.models.runtime import prompts
 from anchor_jax.system import files, progress
@@ -29,7 +30,9 @@ _FIELDS = (*_PAIR_FIELDS, "text")
 class Example(NamedTuple):
     prompt: list[int]
     completion: list[int]
-    choices: tuple[int, ...] = ()  # If any, the completion is one token, and competes with these.
+    # If any, the completion is one of these up to its last fork, and competes with them alone.
+    # It is empty in a held-out example whose answer is none of them.
+    choices: tuple[Choice, ...] = ()
     is_text: bool = False  # Then the prompt is its first token, and it may not fit the context.
 
     @property
@@ -42,7 +45,10 @@ class Batch(NamedTuple):
     tokens: np.ndarray  # [B, T]
     counts: np.ndarray  # [B]
     targets: np.ndarray  # [B, T]: the next token where that is in the completion, or else -1.
-    choices: np.ndarray  # [B, C], padded with -1. An example with none takes every token.
+    # An *offer* is one of the tokens that compete at a fork. Those past a sequence's own are -1.
+    offers: np.ndarray  # [B, offers]. It is empty if no example has choices.
+    offer_rows: np.ndarray | None = None  # [B, offers]: the row that predicts each.
+    is_free: np.ndarray | None = None  # [B], if some examples have choices and some have none.
 
 
 def format_of(tokenizer: Tokenizer, chat: bool, variables: Mapping[str, object]) -> PromptFormat:
@@ -87,7 +93,7 @@ def read(
             encoded = functools.partial(pair, field("prompt"), field("completion"), record)
         try:
             example = encoded()
-            tokens = [*example.prompt, *example.completion, *example.choices]
+            tokens = [*example.prompt, *example.completion, *itertools.chain(*example.choices)]
             prompts.aligned(config, [tokens], None)  # The model must know each of them.
         except ValueError as error:
             raise ValueError(f"{place}: {error}") from error
@@ -102,7 +108,11 @@ def read(
 
 def fingerprint(examples: Sequence[Example]) -> str:
     """Of the tokens, so a file may be moved, or saved in another encoding. Folders store it."""
-    spelt = [x if x.is_text else (x.prompt, x.completion, x.choices) for x in examples]
+
+    def flat(choices: Sequence[Choice]) -> list[Choice | int]:
+        return [choice[0] if len(choice) == 1 else choice for choice in choices]
+
+    spelt = [x if x.is_text else (x.prompt, x.completion, flat(x.choices)) for x in examples]
     digest = hashlib.sha256(json.dumps(spelt).encode()).hexdigest()
     return f"{len(examples)} examples ({digest[:12]})"
 
@@ -154,7 +164,7 @@ def encode(
     chat: bool = False,
     variables: Mapping[str, object] | None = None,
 ) -> Example:
-    """With `choices`, which may be any JSON of a user's, the completion is one of their tokens."""
+    """With `choices`, which may be any JSON of a user's, the completion is one of those."""
 
     def pair(answer: str) -> Example:
         if not answer:
@@ -169,15 +179,29 @@ def encode(
         raise ValueError(f"choices must be a list of strings, none empty, got {choices!r}")
     if completion not in choices:
         raise ValueError(f"the completion {completion!r} is not among the choices {choices}")
-    tokens = {}
-    for choice in choices:
-        first, rest, *_ = pair(choice)
-        if (count := len(rest) - chat) != 1:  # A chat's last token ends the turn.
-            raise ValueError(f"each choice must be one token, and {choice!r} is {count}")
-        tokens[choice] = rest[0]
-    if len(set(tokens.values())) < max(len(choices), 2):
-        raise ValueError(f"choices must be two or more different tokens, got {choices}")
-    return Example(first, [tokens[completion]], tuple(tokens.values()))
+    pairs = [pair(choice) for choice in choices]
+    answers = [tuple(x.completion[:-1] if chat else x.completion) for x in pairs]
+    if len(set(answers)) < max(len(choices), 2):
+        raise ValueError(f"choices must be two or more different answers, got {choices}")
+    first = pairs[0]
+    offered = as_choices(answers, end_of_choice(tokenizer, first.completion[-1] if chat else None))
+    return choosing(first.prompt, offered[choices.index(completion)], offered)
+
+
+def end_of_choice(tokenizer: Tokenizer, end_of_turn: int | None) -> int | None:
+    """The token whose logit stands for ending, where a longer choice would go on."""
+    return tokenizer._library.eos_token_id if end_of_turn is None else end_of_turn
+
+
+def choosing(prompt: list[int], chosen: Choice, choices: tuple[Choice, ...]) -> Example:
+    """After its last fork a choice is certain, so the model need not run over the rest."""
+    return Example(prompt, list(chosen[: max(_forks(chosen, choices)) + 1]), choices)
+
+
+def _forks(tokens: Sequence[int], choices: Sequence[Choice]) -> dict[int, list[int]]:
+    """The tokens that compete with each of `tokens`, and itself, by its index; if any do."""
+    offered = {index: next_tokens(choices, tokens[:index]) for index in range(len(tokens))}
+    return {index: rivals for index, rivals in offered.items() if len(rivals) > 1}
 
 
 def _chat_pair(
@@ -221,20 +245,30 @@ def bucket(length: int) -> int:
 def stacked(examples: Sequence[Example], size: int) -> Batch:
     """A batch of `size` sequences. Spare ones hold one token and no target."""
     length = bucket(max(x.length for x in examples))
-    most_choices = max(len(x.choices) for x in examples)
-    batch = Batch(
-        tokens=np.zeros((size, length), np.int32),
-        counts=np.ones(size, np.int32),
-        targets=np.full((size, length), -1, np.int32),
-        choices=np.full((size, most_choices), -1, np.int32),
-    )
+    tokens = np.zeros((size, length), np.int32)
+    counts = np.ones(size, np.int32)
+    targets = np.full((size, length), -1, np.int32)
     for number, example in enumerate(examples):
-        batch.tokens[number, : example.length] = (example.prompt + example.completion)[:-1]
-        batch.counts[number] = example.length
+        tokens[number, : example.length] = (example.prompt + example.completion)[:-1]
+        counts[number] = example.length
         # A row's target is the token after it, so the prompt's last row has the first.
-        batch.targets[number, len(example.prompt) - 1 : example.length] = example.completion
-        batch.choices[number, : len(example.choices)] = example.choices
-    return batch
+        targets[number, len(example.prompt) - 1 : example.length] = example.completion
+    if not any(example.choices for example in examples):
+        return Batch(tokens, counts, targets, np.zeros((size, 0), np.int32))
+
+    # Each fork offers the true token, and at most one for each choice that it rules out.
+    most_offers = 2 * (max(len(example.choices) for example in examples) - 1)
+    offers = np.full((size, most_offers), -1, np.int32)
+    offer_rows = np.full((size, most_offers), -1, np.int32)
+    is_free = np.zeros(size, bool)
+    for number, example in enumerate(examples):
+        is_free[number] = not example.choices
+        forks = _forks(example.completion, example.choices) if example.choices else {}
+        pairs = ((index, token) for index, rivals in forks.items() for token in rivals)
+        for place, (index, token) in enumerate(pairs):
+            offers[number, place] = token
+            offer_rows[number, place] = len(example.prompt) - 1 + index
+    return Batch(tokens, counts, targets, offers, offer_rows, is_free if is_free.any() else None)
 
 
 def by_length(examples: Sequence[Example], size: int) -> list[list[int]]:

@@ -1,7 +1,12 @@
-"""The loss over completions."""
+"""The loss over completions.
+
+A free completion's tokens compete with the whole vocabulary. One with choices competes, at each
+fork, with the tokens that go on with another choice.
+"""
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +15,11 @@ from jax import lax
 
 from anchor_jax import anchor_attention
 from anchor_jax.core.mask import Mask
+from anchor_jax.core.online_softmax import precision_for
 from anchor_jax.models import Llama
 from anchor_jax.models.calibration import Setting, config_of
-from anchor_jax.models.decoder.forward import Pass, forward, logits_of
+from anchor_jax.models.decoder.forward import Pass, forward
+from anchor_jax.models.decoder.logprobs import NO_TARGET, logprobs_of
 from anchor_jax.models.decoder.model import limits_of
 from anchor_jax.models.decoder.strategy import Strategy
 from anchor_jax.models.weights.checkpoint import Weights
@@ -24,18 +31,36 @@ from anchor_jax.tuning.data import Batch, Example
 from anchor_jax.tuning.parts import merge
 
 
+class Scores(NamedTuple):
+    loss: float
+    accuracy: float | None  # Of greedy decoding, over the examples that have choices.
+
+
 def loss(tuned: Weights, frozen: Llama, batch: Batch) -> jax.Array:
-    """The mean over the completions' tokens."""
-    return completion_losses(merge(tuned, frozen), batch).sum() / (batch.targets >= 0).sum()
+    """The mean over the free completions' tokens, and over the completions that have choices."""
+    return completion_losses(merge(tuned, frozen), batch).sum() / terms(batch).sum()
 
 
 def holding_loss(
     tuned: Weights, held: jax.Array | None, frozen: Llama, batch: Batch
 ) -> tuple[jax.Array, jax.Array | None]:
     """`loss` on the `held` stripes, or on its own if None; and those that it used, folded."""
-    model = merge(tuned, frozen)
+    losses, used = holding_losses(merge(tuned, frozen), held, batch)
+    return losses.sum() / terms(batch).sum(), used
+
+
+def terms(batch: Batch) -> jax.Array:
+    """How many terms of the mean each sequence has [B]: one for each free token, or one in all."""
+    has_choices = jnp.any(batch.offers >= 0, 1)
+    return jnp.where(has_choices, 1, jnp.sum(batch.targets >= 0, 1))
+
+
+def holding_losses(
+    model: Llama, held: jax.Array | None, batch: Batch
+) -> tuple[jax.Array, jax.Array | None]:
+    """`completion_losses` [B], with the stripes as in `holding_loss`."""
     if (setting := _sparsity(model, batch)) is None:
-        return loss(tuned, frozen, batch), None
+        return completion_losses(model, batch), None
 
     implementation = model.implementation
 
@@ -69,7 +94,7 @@ def holding_loss(
 
     strategy = Strategy(attend, (held, limits_of(model)))
     hidden, _, used = forward_on(model, batch, strategy)
-    return _losses_of(model, hidden, batch).sum() / (batch.targets >= 0).sum(), used
+    return _judged(model, hidden, batch).losses, used
 
 
 def _folded(planes: jax.Array) -> jax.Array:
@@ -85,15 +110,25 @@ def _unfolded(folded: jax.Array, groups: int) -> jax.Array:
     return jnp.concatenate([folded, jnp.flip(folded[:, :, : groups // 2], (2, 4))], 2)
 
 
-@jax.jit
+class _Judged(NamedTuple):
+    losses: jax.Array  # float32 [B]
+    is_right: jax.Array  # [B]: it has choices, and its own token is the likeliest at each fork.
+
+
 def completion_losses(model: Llama, batch: Batch) -> jax.Array:
     """Each sequence's negative log-likelihood [B], in nats."""
+    return _run_and_judged(model, batch).losses
+
+
+@jax.jit
+def _run_and_judged(model: Llama, batch: Batch) -> _Judged:
     model = model.with_attention(_sparsity(model, batch))
-    return _losses_of(model, forward_on(model, batch).hidden, batch)
+    return _judged(model, forward_on(model, batch).hidden, batch)
 
 
 def forward_on(model: Llama, batch: Batch, strategy: Strategy | None = None) -> Pass:
-    return forward(model, jnp.asarray(batch.tokens), jnp.asarray(batch.counts), strategy=strategy)
+    tokens = jnp.asarray(batch.tokens)
+    return forward(model, tokens, jnp.asarray(batch.counts), strategy=strategy, recompute=True)
 
 
 def _sparsity(model: Llama, batch: Batch) -> Setting | None:
@@ -102,43 +137,60 @@ def _sparsity(model: Llama, batch: Batch) -> Setting | None:
     return setting if setting and batch.tokens.shape[1] > config_of(setting).step * BLOCK else None
 
 
-def _losses_of(model: Llama, hidden: jax.Array, batch: Batch) -> jax.Array:
-    """From [B, T, hidden] to [B]. Logits are made a tile at a time, where there are targets."""
+def _judged(model: Llama, hidden: jax.Array, batch: Batch) -> _Judged:
+    """From hidden states [B, T, hidden]. Only free completions need the whole head."""
+    targets = jnp.asarray(batch.targets)
+    if not batch.offers.size:
+        return _Judged(-logprobs_of(model, hidden, targets).sum(1), jnp.zeros(len(targets), bool))
+    losses, is_right = _among_offers(model, hidden, batch)
+    if batch.is_free is not None:
+        free_targets = jnp.where(batch.is_free[:, None], targets, NO_TARGET)
+        losses -= logprobs_of(model, hidden, free_targets).sum(1)
+    return _Judged(losses, is_right)
+
+
+def _among_offers(model: Llama, hidden: jax.Array, batch: Batch) -> _Judged:
+    """A softmax at each fork. Arrays are [B, offers], unless they say otherwise."""
     count, length = batch.targets.shape
-    tile = min(max(count * length // 16, 8), 256)
+    offers = jnp.asarray(batch.offers)
+    is_real = offers >= 0
+    fork = (jnp.arange(count)[:, None], batch.offer_rows)  # An index into [B, T].
+    is_true = is_real & (offers == jnp.asarray(batch.targets)[fork])
 
-    # From here on a row is an index into all the sequences, end to end.
-    hidden = lax.collapse(hidden, 0, 2)  # [B * T, hidden]
-    targets = jnp.pad(batch.targets.ravel(), (0, -count * length % tile), constant_values=-1)
-    order = jnp.argsort(targets < 0, stable=True)  # The rows that have a target come first.
+    rows = model.norm(hidden[fork])  # [B, offers, hidden]
+    head_rows = model._head[offers].astype(rows.dtype)  # [B, offers, hidden]
+    logits = model._logits_gain * jnp.einsum(
+        "boh,boh->bo",
+        rows,
+        head_rows,
+        precision=precision_for(rows.dtype),
+        preferred_element_type=jnp.float32,
+    )
 
-    def losses(rows: jax.Array) -> jax.Array:
-        logits = logits_of(model, hidden[rows])  # [tile, V]
-        chosen = logits[jnp.arange(tile), targets[rows]]
-        total = jax.nn.logsumexp(logits, -1)
-        if batch.choices.size:
-            choices = jnp.asarray(batch.choices)[rows // length]  # [tile, choices]
-            offered = jnp.take_along_axis(logits, choices, 1)
-            is_free = choices[:, :1] < 0  # Of a sequence with no choices.
-            among = jax.nn.logsumexp(offered, -1, where=(choices >= 0) | is_free)
-            total = jnp.where(is_free[:, 0], total, among)
-        return jnp.where(targets[rows] >= 0, total - chosen, 0)
+    # The padding's row is -1, so it gathers in one more row, past those of the real forks.
+    by_row = jnp.zeros((count, length + 1), jnp.float32)
+    peaks = (by_row - jnp.inf).at[fork].max(lax.stop_gradient(logits))[fork]
+    totals = by_row.at[fork].add(jnp.exp(logits - peaks))[fork]
+    losses = jnp.where(is_true, jnp.log(totals) - (logits - peaks), 0).sum(1)
+    is_right = is_real.any(1) & (is_true == (is_real & (logits == peaks))).all(1)
+    return _Judged(losses, is_right)
 
-    @jax.checkpoint
-    def losses_if_any(rows: jax.Array) -> jax.Array:
-        has_targets = targets[rows[0]] >= 0
-        return lax.cond(has_targets, losses, lambda _: jnp.zeros(tile, jnp.float32), rows)
 
-    in_order = lax.map(losses_if_any, order.reshape(-1, tile)).ravel()
-    by_row = in_order[jnp.argsort(order)][: count * length]
-    return by_row.reshape(count, length).sum(1)
+def evaluate(model: Llama, examples: Sequence[Example], batch_size: int) -> Scores:
+    """`loss` over all of them. One whose answer is none of its choices is only counted wrong."""
+    scored = [example for example in examples if example.completion]
+    size = min(batch_size, len(scored))
+    total = 0.0
+    right = 0
+    for indices in progress.bar(data.by_length(scored, size), "Evaluating"):
+        batch = data.stacked([scored[index] for index in indices], size)
+        judged = jax.device_get(_run_and_judged(model, batch))
+        total += float(np.sum(judged.losses, dtype=np.float32))
+        right += int(np.sum(judged.is_right))
+    count = sum(1 if example.choices else len(example.completion) for example in scored)
+    with_choices = sum(bool(example.choices) for example in examples)
+    return Scores(total / count, right / with_choices if with_choices else None)
 
 
 def mean_loss(model: Llama, examples: Sequence[Example], batch_size: int) -> float:
-    """Over every completion token of `examples`."""
-    size = min(batch_size, len(examples))
-    total = 0.0
-    for indices in progress.bar(data.by_length(examples, size), "Evaluating"):
-        batch = data.stacked([examples[index] for index in indices], size)
-        total += float(np.sum(completion_losses(model, batch), dtype=np.float32))
-    return total / sum(len(example.completion) for example in examples)
+    return evaluate(model, examples, batch_size).loss

@@ -32,6 +32,7 @@ def stream(
     stop_tokens: Iterable[int] | None = None,
     stop_strings: str | Iterable[str] = (),
     tokenizer: Tokenizer | None = None,
+    labels: bool = True,
     seed: int = 0,
     chunk_size: int | None = None,
 ) -> Generation:
@@ -55,6 +56,8 @@ def stream(
         stop_tokens: By default, the checkpoint's end-of-sequence tokens.
         stop_strings: Also end a sequence, with the token that completes one. Needs `tokenizer`.
         tokenizer: For `stop_strings`, and for the result's `texts`.
+        labels: A model that was tuned on labels answers with one of them, and then stops. False
+            lets it write anything. It means nothing to any other model.
         seed: Of the sampling. Each prompt of a list draws what it would draw alone, but a repeated
             one draws anew. With an array, a `mask` or a `cache`, the seed is the whole batch's.
 
@@ -71,6 +74,7 @@ def stream(
         repetition_penalty=repetition_penalty,
         stop_tokens=stop_tokens,
         stop_strings=stop_strings,
+        labels=labels,
         seed=seed,
     )
     return _one_batch(model, request, tokens, mask, cache, chunk_size)
@@ -109,6 +113,7 @@ def generate(
     stop_tokens: Iterable[int] | None = None,
     stop_strings: str | Iterable[str] = (),
     tokenizer: Tokenizer | None = None,
+    labels: bool = True,
     seed: int = 0,
     chunk_size: int | None = None,
     details: bool = False,
@@ -138,6 +143,7 @@ def generate(
         repetition_penalty=repetition_penalty,
         stop_tokens=stop_tokens,
         stop_strings=stop_strings,
+        labels=labels,
         seed=seed,
     )
     generation: Generation

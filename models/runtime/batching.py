@@ -160,7 +160,9 @@ class Batcher:
     def _together(self, batch: Batch, prompts: list[Prompt], request: Request) -> Generation:
         """Decodes to the end. As sequences finish, the rest move into smaller batches."""
         logits, cache = self._prefilled(batch, prompts)
-        decoding = Decoding(self.model, request.sampling, self.prefill, logits, cache, prompts)
+        decoding = Decoding(
+            self.model, request.sampling, self.prefill, logits, cache, prompts, request.labels
+        )
         del cache  # Or it would outlive a move to a smaller batch.
         generation = Generation(request, decoding, prompts)
         for steps_taken, _ in enumerate(generation, start=1):

@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 
 from anchor_jax.cache.kv_cache import KVCache
 from anchor_jax.models import parallel
+from anchor_jax.models.labels import Labels, next_tokens
 from anchor_jax.models.runtime import cache as caches
 from anchor_jax.models.runtime.llama import Llama
 from anchor_jax.models.runtime.prefill import Prefill, prefill_step
@@ -32,6 +33,7 @@ class Decoding:
         logits: float32 [B, V], after the prompts.
         cache: Of the prompts, with room for the answers. It is consumed.
         prompts: Their tokens, which get the repetition penalty. Any further slots are empty.
+        labels: If any, each sequence's tokens go on with one of them.
     """
 
     def __init__(
@@ -42,6 +44,7 @@ class Decoding:
         logits: jax.Array | np.ndarray,
         cache: KVCache,
         prompts: Sequence[Sequence[int] | np.ndarray],
+        labels: Labels | None = None,
     ) -> None:
         self.cache = cache
         self._model = model
@@ -50,6 +53,8 @@ class Decoding:
         self._prefill = prefill
         self._step = 0
         self._slots = {sequence: sequence for sequence in range(len(prompts))}
+        self._labels = labels
+        self._accepted: list[list[int]] = [[] for _ in prompts]  # By sequence.
 
         # On the host, by slot.
         self._lengths = np.array(cache.lengths)  # int32 [B]
@@ -57,7 +62,8 @@ class Decoding:
         self._seen = np.zeros(logits.shape, bool)  # [B, V]: in the prompt, or accepted.
         for slot, prompt in enumerate(prompts):
             self._seen[slot, np.asarray(prompt)] = True
-        self._chosen = jax.device_get(sample(logits, sampling, self._step, self._seen))
+        first = sample(logits, sampling, self._step, self._seen, self._allowed())
+        self._chosen = jax.device_get(first)
 
     @property
     def batch_size(self) -> int:
@@ -74,7 +80,9 @@ class Decoding:
     def accept(self, sequence: int) -> bool:
         """Makes the next `feed` take its chosen token. False if the context has no room for it."""
         slot = self._slots[sequence]
-        self._seen[slot, self._chosen.tokens[slot]] = True
+        token = int(self._chosen.tokens[slot])
+        self._accepted[sequence].append(token)
+        self._seen[slot, token] = True
         self._is_unfed[slot] = self._lengths[slot] < self._model.config.max_position_embeddings
         return bool(self._is_unfed[slot])
 
@@ -115,17 +123,29 @@ class Decoding:
         self._chosen = jax.tree.map(moved, self._chosen)
         self._sampling = self._sampling._replace(seed=moved(np.asarray(self._sampling.seed)))
 
+    def _allowed(self) -> np.ndarray | None:
+        """bool [B, V]. A slot that is empty, or whose label is whole, may choose anything."""
+        if self._labels is None:
+            return None
+        allowed = np.ones(self._seen.shape, bool)
+        for sequence, slot in self._slots.items():
+            if tokens := next_tokens(self._labels.choices, self._accepted[sequence]):
+                allowed[slot] = False
+                allowed[slot, tokens] = True
+        return allowed
+
     def _run(self, tokens: np.ndarray, counts: np.ndarray) -> tuple[Chosen, KVCache]:
         step = self._step + 1
+        allowed = self._allowed()
         crosses_switch = (self._lengths[self._is_unfed] == self._model.config.rope.switch).any()
         if not crosses_switch:
             return decode_step(
-                self._dense, tokens, counts, self.cache, self._sampling, step, self._seen
+                self._dense, tokens, counts, self.cache, self._sampling, step, self._seen, allowed
             )
         # LongRoPE now rotates the whole sequence differently, and a prefill runs it again.
         again = dataclasses.replace(self._prefill, spare=0, progress=None)
         logits, cache = again(self._model, tokens[:, None], counts, self.cache)
-        return sample(logits, self._sampling, step, self._seen), cache
+        return sample(logits, self._sampling, step, self._seen, allowed), cache
 
 
 @functools.partial(jax.jit, donate_argnames="cache")
@@ -137,10 +157,11 @@ def decode_step(
     sampling: Sampling,
     step: int,
     seen: jax.Array | None = None,  # bool [B, V]
+    allowed: jax.Array | None = None,  # bool [B, V]
 ) -> tuple[Chosen, KVCache]:
     """Writes the tokens into the cache, in place, and chooses the next ones."""
     logits, cache = prefill_step(model, tokens[:, None], counts, cache, "decode")  # [B, V]
-    return sample(logits, sampling, step, seen), cache
+    return sample(logits, sampling, step, seen, allowed), cache
 
 
 def empty_cache(model: Llama, batch_size: int, capacity: int) -> KVCache:

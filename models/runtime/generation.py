@@ -15,7 +15,7 @@ from anchor_jax.models.runtime.prefill import Prefill
 from anchor_jax.models.runtime.request import Request
 from anchor_jax.system.processes import uninterrupted
 
-type Reason = Literal["stop_token", "stop_string", "max_new_tokens", "context"]
+type Reason = Literal["stop_token", "stop_string", "label", "max_new_tokens", "context"]
 type Prompt = Sequence[int] | np.ndarray
 
 
@@ -24,9 +24,10 @@ class Generation:
 
     Attributes:
         tokens: Each sequence's new ones so far.
-        logprobs: Theirs, under the model itself: before temperature, cuts and penalty.
-        reasons: Why each ended: "stop_token", "stop_string", "max_new_tokens" or "context". It is
-            None for one that goes on.
+        logprobs: Theirs, under the model itself: before temperature, cuts and penalty. In a label,
+            they are among the tokens that go on with some label.
+        reasons: Why each ended: "stop_token", "stop_string", "label", "max_new_tokens" or
+            "context". It is None for one that goes on.
     """
 
     def __init__(self, request: Request, decoding: Decoding, prompts: Sequence[Prompt]) -> None:
@@ -74,6 +75,10 @@ class Generation:
 
     def _take(self, sequence: int, token: int, logprob: float) -> int | None:
         """Adds a token to its sequence, and notes any reason to end. A stop token is not added."""
+        labels = self._request.labels
+        if labels is not None and token == labels.end:
+            self.reasons[sequence] = "label"
+            return None
         if token in self._request.stop_tokens:
             self.reasons[sequence] = "stop_token"
             return None
@@ -85,6 +90,8 @@ class Generation:
 
         if self._answers and self._answers[sequence].is_stopped:
             self.reasons[sequence] = "stop_string"
+        elif labels is not None and tuple(self.tokens[sequence]) in labels.choices:
+            self.reasons[sequence] = "label"
         elif len(self.tokens[sequence]) == self._request.max_new_tokens:
             self.reasons[sequence] = "max_new_tokens"
         elif not has_room:
@@ -118,7 +125,7 @@ def started(
 
     earlier = np.asarray(cached, np.int32)
     prompts = [np.append(earlier, new[:count]) for new, count in zip(ids, counts, strict=True)]
-    decoding = Decoding(model, request.sampling, prefill, logits, cache, prompts)
+    decoding = Decoding(model, request.sampling, prefill, logits, cache, prompts, request.labels)
     return Generation(request, decoding, prompts)
 
 

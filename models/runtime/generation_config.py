@@ -8,6 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from anchor_jax.models.hub import Source
+from anchor_jax.models.labels import Labels
+from anchor_jax.models.labels import read as read_labels
+from anchor_jax.models.weights import tuned
 
 # With transformers' defaults.
 _SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 50, "repetition_penalty": 1.0}
@@ -74,13 +77,16 @@ FIELDS = frozenset((*_HONOURED, *_HARMLESS, *_REFUSED, *_REFUSED_IN_SAMPLING))
 
 @dataclasses.dataclass(frozen=True)
 class Kept:
-    """A checkpoint's fields, on its model. All are equal, so that none costs a compile."""
+    """A checkpoint's fields and labels, on its model. The fields never cost a compile."""
 
     fields: dict[str, Any] | None = dataclasses.field(default=None, compare=False)
+    # Compared, or a `jit` that returns a model could give it the labels of another.
+    labels: Labels | None = None
 
     @classmethod
     def of(cls, source: Source) -> "Kept":
-        return cls(read(source))
+        is_tuned = tuned.stored_bits(source) is not None
+        return cls(read(source), read_labels(source) if is_tuned else None)
 
 
 def read(source: Source) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import TypedDict
 
 import numpy as np
 
+from anchor_jax.models.labels import FILE, Labels
 from anchor_jax.models.runtime import prompts
 from anchor_jax.models.runtime.answer import checked_stops
 from anchor_jax.models.runtime.llama import Llama
@@ -23,6 +24,7 @@ class Settings(TypedDict, total=False):
     repetition_penalty: float
     stop_tokens: Iterable[int] | None
     stop_strings: str | Iterable[str]
+    labels: bool
     seed: int
 
 
@@ -35,6 +37,7 @@ class Request:
     stop_tokens: list[int]
     stop_strings: list[str]
     tokenizer: Tokenizer | None
+    labels: Labels | None  # If any, each answer is one of them.
     joins: bool = False  # The new text goes on from the prompt's, and so keeps its first space.
 
     @classmethod
@@ -50,6 +53,7 @@ class Request:
         repetition_penalty: float = 1.0,
         stop_tokens: Iterable[int] | None = None,
         stop_strings: str | Iterable[str] = (),
+        labels: bool = True,
         seed: int = 0,
         **unknown: object,
     ) -> "Request":
@@ -67,10 +71,27 @@ class Request:
             raise ValueError("stop_strings are found in the text, so give tokenizer= too")
         if tokenizer is not None:
             stop_tokens += special_ids(tokenizer, stop_strings)  # They are never in the text.
-        return cls(max_new_tokens, sampling, stop_tokens, stop_strings, tokenizer)
+        held_to = _checked_labels(model, labels, max_new_tokens)
+        return cls(max_new_tokens, sampling, stop_tokens, stop_strings, tokenizer, held_to)
 
     def with_seeds(self, seeds: Iterable[int]) -> "Request":
         """Each sequence of a batch then draws what it would draw alone with its own seed."""
         seeds = np.array(list(seeds), np.uint32)
         seed = seeds[0] if len(seeds) == 1 else seeds  # A lone prompt keeps its usual compile.
         return dataclasses.replace(self, sampling=self.sampling._replace(seed=seed))
+
+
+def _checked_labels(model: Llama, is_wanted: bool, max_new_tokens: int) -> Labels | None:
+    if not isinstance(is_wanted, bool):
+        raise TypeError(f"labels must be True or False, got {is_wanted!r:.80}")
+    labels = model._generation.labels
+    if labels is None or not is_wanted:
+        return None
+    if (last := max(map(max, labels.choices))) >= model.config.vocab_size:
+        raise ValueError(f"{FILE} has the token {last}, which is not in the model's vocabulary")
+    if max_new_tokens < labels.most_tokens:  # The start of one label may be another.
+        raise ValueError(
+            f"max_new_tokens is {max_new_tokens}, and the model answers with labels of up to "
+            f"{labels.most_tokens} tokens; allow that many, or give labels=False (--no-labels)"
+        )
+    return labels

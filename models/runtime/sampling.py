@@ -56,7 +56,7 @@ class Sampling(NamedTuple):
 
 class Chosen(NamedTuple):
     tokens: jax.Array  # int32 [B]: -1 where the logits are not finite.
-    logprobs: jax.Array  # float32 [B]: the model's own, before any setting.
+    logprobs: jax.Array  # float32 [B]: the model's own among the allowed, before any setting.
 
 
 def check_seed(seed: int) -> None:
@@ -100,8 +100,12 @@ def sample(
     sampling: Sampling,
     step: int,  # How many tokens were chosen before. Each step draws anew.
     seen: jax.Array | None = None,  # bool [B, V]: the tokens that get the repetition penalty.
+    allowed: jax.Array | None = None,  # bool [B, V]: the only ones that may be chosen.
 ) -> Chosen:
     """A token for each sequence."""
+    is_finite = jnp.isfinite(logits).all(-1)
+    if allowed is not None:
+        logits = jnp.where(allowed, logits, -jnp.inf)
     scores = logits
     if seen is not None:
         penalty = sampling.repetition_penalty
@@ -112,7 +116,6 @@ def sample(
     tokens = lax.cond(is_random, lambda: _drawn(scores, sampling, step), lambda: scores.argmax(-1))
 
     logprobs = jnp.take_along_axis(jax.nn.log_softmax(logits), tokens[:, None], 1)[:, 0]
-    is_finite = jnp.isfinite(logits).all(-1)
     return Chosen(jnp.where(is_finite, tokens, -1).astype(jnp.int32), logprobs)
 
 

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from anchor_jax.models import parallel
+from anchor_jax.models.labels import Labels
 from anchor_jax.models.runtime import batch_plan, batching, reserve
 from anchor_jax.models.runtime.decoding import Decoding, empty_cache, with_sequence
 from anchor_jax.models.runtime.llama import Llama
@@ -78,7 +79,7 @@ def warm_up(
 def _lone_jobs(model: Llama, prefill: Prefill, longest: int) -> Iterator[_Job]:
     """For one sequence, in the reserved capacity."""
     assert prefill.max_length is not None
-    yield functools.partial(_decode, model, 1, prefill.max_length)
+    yield from _decoding_jobs(model, 1, prefill.max_length)
     yield functools.partial(_copy_and_cut, model, prefill.max_length)
     for length in _lengths(longest, prefill.chunk_size):
         yield functools.partial(_compile_prefill, model, prefill, length, is_new=True)
@@ -110,7 +111,7 @@ def _batch_jobs(model: Llama, prefill: Prefill, longest: int, total: int) -> Ite
         sizes = [size for size in batch_plan.BATCH_SIZES if 1 < size <= most]
         for size in sizes:
             shrunk_from = [(larger, capacity) for larger in sizes if larger > size]
-            yield functools.partial(_decode, model, size, capacity)
+            yield from _decoding_jobs(model, size, capacity)
             yield functools.partial(_fill, model, size, capacity, sources + shrunk_from)
 
 
@@ -134,7 +135,13 @@ def _compile_prefill(model: Llama, prefill: Prefill, length: int, is_new: bool) 
         dataclasses.replace(prefill, is_whole=is_whole).compile(model, *_prompt(length), cache)
 
 
-def _decode(model: Llama, batch_size: int, capacity: int) -> None:
+def _decoding_jobs(model: Llama, batch_size: int, capacity: int) -> Iterator[_Job]:
+    yield functools.partial(_decode, model, batch_size, capacity, None)
+    if (labels := model._generation.labels) is not None:
+        yield functools.partial(_decode, model, batch_size, capacity, labels)
+
+
+def _decode(model: Llama, batch_size: int, capacity: int, labels: Labels | None) -> None:
     """Chooses a first token, and takes a step. Every setting of sampling shares these."""
     sampling = Sampling.checked()
     logits: jax.Array | np.ndarray
@@ -144,7 +151,7 @@ def _decode(model: Llama, batch_size: int, capacity: int) -> None:
         sampling = sampling._replace(seed=np.zeros(batch_size, np.uint32))
         logits = np.zeros((batch_size, model.config.vocab_size), np.float32)
         cache = empty_cache(model, batch_size, capacity)
-    decoding = Decoding(model, sampling, Prefill(), logits, cache, [[0]])
+    decoding = Decoding(model, sampling, Prefill(), logits, cache, [[0]], labels)
     for _ in range(2):  # The second gets its cache from a step, and not from a prefill.
         decoding.accept(0)
         decoding.feed()

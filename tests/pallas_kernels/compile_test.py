@@ -159,16 +159,19 @@ def tuning_7b_for(rows, tokens, bits, full, kinds):
         slopes = jax.grad(objective.loss)(tuned, frozen.with_attention(None), batch)
         return jax.tree.map(lambda x, slope: x - 1e-4 * slope, tuned, slopes)
 
-    def recompute(*arguments):
-        with mock.patch.object(objective, "forward", functools.partial(forward, recompute=True)):
+    def forward_keeping_all(*arguments, recompute, **options):
+        return forward(*arguments, recompute=False, **options)
+
+    def descend_keeping_all(*arguments):
+        with mock.patch.object(objective, "forward", forward_keeping_all):
             return descend(*arguments)
 
     step = make_step(objective.holding_loss, hold=True)
     programs = {
         "forward": (objective.loss, tuned, frozen, batch),
         "step": (step, tuned, key, Array((), jnp.float32), frozen, batch),
-        "first order": (jax.jit(descend, donate_argnums=0), tuned, frozen, batch),
-        "recomputed": (jax.jit(recompute, donate_argnums=0), tuned, frozen, batch),
+        "first order": (jax.jit(descend_keeping_all, donate_argnums=0), tuned, frozen, batch),
+        "recomputed": (jax.jit(descend, donate_argnums=0), tuned, frozen, batch),
     }
 
     def peak(kind):

@@ -64,7 +64,7 @@ class DataTest(absltest.TestCase):
         tokenizer = Tokenizer.from_pretrained(support.tiny_folder())
         for chat in (False, True):
             _, completion, choices, _ = data.encode(tokenizer, "Hi", "b", ["a", "b"], chat=chat)
-            self.assertEqual([*map(tokenizer.decode, (completion, choices))], ["b", "ab"])
+            self.assertEqual([*map(tokenizer.decode, (completion, *choices))], ["b", "a", "b"])
 
     def test_a_chat_does_not_depend_on_the_day(self):
         definition = (Path(support.tiny_folder()) / "tokenizer.json").read_text("utf-8")
@@ -87,7 +87,11 @@ class LossTest(absltest.TestCase):
 
     def test_a_completion_with_choices_competes_with_those_alone(self):
         free, prompt = example(19, 2, seed=1), example(20, 1).prompt
-        examples = [Example(prompt, [7], (5, 7)), free, Example(prompt, [5], (9, 5, 7))]
+        examples = [
+            Example(prompt, [7], ((5,), (7,))),
+            free,
+            Example(prompt, [5], ((9,), (5,), (7,))),
+        ]
         logits = self.model([prompt])[0, -1]
         wanted = [
             -jax.nn.log_softmax(logits[np.array([5, 7])])[1],

@@ -194,7 +194,6 @@ class TuneTest(parameterized.TestCase):
         ('{"prompt": "", "completion": "a"}', "line 2: the prompt is empty"),
         ('{"prompt": "a", "completion": "a", "choices": "ab"}', "line 2: choices must be a list"),
         ('{"prompt": "a", "completion": "a", "choices": ["b", "c"]}', "'a' is not among"),
-        ('{"prompt": "a", "completion": "a", "choices": ["a", "bc"]}', "one token, and 'bc' is 2"),
         ('{"prompt": "a", "completion": "a", "choices": ["a", "a"]}', "two or more different"),
         (json.dumps({"prompt": "a" * 5000, "completion": "a"}), "line 2: 5,000 tokens are more"),
     )
