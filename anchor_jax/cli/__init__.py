@@ -93,7 +93,9 @@ def _run(args: argparse.Namespace) -> int:
     except MemoryError:
         message = "out of memory; use fewer tokens or a smaller file"
     except jax.errors.JaxRuntimeError as error:
-        less = "a smaller --batch-size" if args.command == "tune" else "fewer tokens"
+        less = (
+            "a smaller --batch-size or --row-length," if args.command == "tune" else "fewer tokens"
+        )
         if "RESOURCE_EXHAUSTED" in str(error):
             message = f"out of memory; use {less} or a 16-bit --dtype ({error})"
         elif cluster.is_joined():

@@ -1,25 +1,27 @@
-"""Fine-tune a quantized model from forward passes alone (QuZO).
+"""Fine-tune a quantized model, from forward passes alone (QuZO) or by backpropagation.
 
-Each line of a data file is {"prompt": "...", "completion": "..."}, with a list of "choices" if the
-task is to pick one. The same command resumes an interrupted run, and `--model DIR` loads it.
+Each line of a data file is {"text": "..."}; or {"prompt": "...", "completion": "..."}, with a list
+of "choices" if the task is to pick one. The same command resumes an interrupted run, and
+`--model DIR` loads it.
 """
 
 import argparse
-import dataclasses
 import functools
 from collections.abc import Callable
 from pathlib import Path
 
 from anchor_jax.cli import options
+from anchor_jax.models import Tokenizer
 from anchor_jax.models.calibration import warn_if_longer
 from anchor_jax.models.runtime.llama import checked_dtype
 from anchor_jax.models.tokenizer import end_of_turn
 from anchor_jax.models.weights import tuned
 from anchor_jax.system import progress
-from anchor_jax.tuning import data
+from anchor_jax.tuning import backprop, data, folder, packing
+from anchor_jax.tuning.data import Example
 from anchor_jax.tuning.parts import MOST_RANK
-from anchor_jax.tuning.run import Run
-from anchor_jax.tuning.settings import FULL, LORA
+from anchor_jax.tuning.run import METHODS, Run
+from anchor_jax.tuning.settings import BACKPROP, FULL, LORA, UNUSED, with_defaults
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +39,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_json(parser)
     tuning = parser.add_argument_group("tuning")
+    tuning.add_argument(
+        "--method",
+        choices=METHODS,
+        default=LORA.method,
+        help="quzo takes the least memory, and backprop learns far more (%(default)s)",
+    )
     what = tuning.add_mutually_exclusive_group()
     what.add_argument("--full", action="store_true", help="tune the integers, and not adapters")
     tuning.add_argument(
@@ -44,21 +52,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="select stripes anew in a pair's second pass: more noise, less memory",
     )
+    tuning.add_argument(
+        "--row-length",
+        type=_between(16, options.MOST_COUNT),
+        metavar="TOKENS",
+        help="of a sequence: longer texts are cut into pieces, and backprop packs records into it "
+        f"(enough for the longest record, but for a text at most {packing.MOST_USUAL_LENGTH})",
+    )
     for group, name, kind, meaning in (
         (what, "rank", options.positive(int, MOST_RANK), "of the adapters"),
-        (tuning, "steps", count, "in all"),
-        (tuning, "batch_size", count, "examples in a step"),
-        (tuning, "lr", size, "the first learning rate, which falls to zero"),
+        (tuning, "steps", count, "updates in all; backprop's default is less for little data"),
+        (tuning, "batch_size", count, "rows in a step; backprop's default is less for long ones"),
+        (tuning, "lr", size, "the highest learning rate, which falls to zero"),
         (tuning, "eps", size, "the perturbation's size"),
-        (tuning, "clip", size, "bounds the measured slope"),
+        (tuning, "clip", size, "bounds the measured slope, or the gradient's norm"),
         (tuning, "queries", count, "directions in a step"),
         (tuning, "perturbation_bits", _between(2, 8), "2 to 8"),
         (tuning, "seed", _between(0, 2**32 - 1), "of the adapters, the order and the noise"),
     ):
-        default = f"{getattr(LORA, name):g}"
-        if getattr(FULL, name) != getattr(LORA, name):
-            default += f"; {getattr(FULL, name):g} with --full"
-        group.add_argument(f"--{name.replace('_', '-')}", type=kind, help=f"{meaning} ({default})")
+        flag = f"--{name.replace('_', '-')}"
+        group.add_argument(flag, type=kind, help=f"{meaning} ({_defaults_of(name)})")
     options.add_model(parser, usual_bits="4, or those of a tuned model")
 
 
@@ -66,24 +79,41 @@ def run(args: argparse.Namespace) -> None:
     clock = progress.Stopwatch()
     args.out = args.out.expanduser()
     options.refuse_in_cluster("tune")
+    options.refuse(args, f"--method {args.method}", *UNUSED[args.method])
     if args.full and args.mesh:
         raise ValueError("--full does not go with --mesh; tune adapters there")
     if args.template_variables and not args.chat:
         raise ValueError("--template-variables are for the chat template, so give --chat too")
-    settings = dataclasses.replace(FULL if args.full else LORA, **options.given(args, vars(LORA)))
 
     config, tokenizer = options.inspect_model(args)
     source = options.source(args)
     args.bits = args.bits or tuned.stored_bits(source) or 4
+    context = config.max_position_embeddings
+    if args.row_length and args.row_length > context:
+        raise ValueError(
+            f"--row-length {args.row_length} is more than the model's context of {context:,}; use "
+            "less, or override max_position_embeddings"
+        )
 
     variables = args.template_variables or {}
-    train = data.read(args.train, tokenizer, config, args.chat, variables)
+    # A packed row also holds its records' last tokens, which QuZO only predicts.
+    room = context if args.method == "backprop" else None
+    train = data.read(args.train, tokenizer, config, args.chat, variables, args.row_length or room)
     held_out = []
     if args.eval is not None:
-        held_out = data.read(args.eval, tokenizer, config, args.chat, variables)
+        held_out = data.read(args.eval, tokenizer, config, args.chat, variables, room)
     asked = [{"role": "user", "content": "?"}]
     end = end_of_turn(tokenizer, asked, variables) if args.chat else None
-    warn_if_longer(options.setting(args), max(len(x.prompt) + len(x.completion) for x in train))
+
+    row_length = args.row_length or packing.usual_length(train, context)
+    train = _in_pieces(args.train, train, row_length, tokenizer)
+    held_out = _in_pieces(args.eval, held_out, row_length, tokenizer)
+    warn_if_longer(options.setting(args), max(map(packing.tokens_in, train)))
+
+    given = options.given(args, vars(LORA)) | {"row_length": row_length}
+    settings = with_defaults(given, folder.version_of(args.out))
+    if args.method == "backprop":
+        settings = backprop.suited(settings, train, given)
 
     about = {"dtype": checked_dtype(args.dtype).name, "attention": options.setting_identity(args)}
     notes, start = Run(
@@ -103,12 +133,35 @@ def run(args: argparse.Namespace) -> None:
 
     if args.json:
         more = {"out": str(args.out), "resumed_from": start, "timing": {"seconds": clock.seconds}}
-        options.print_json(notes | more)
+        options.print_json(notes | {"settings": settings.used()} | more)
         return
     if held_out:
         print(f"Held-out loss: {notes['eval_loss_before']:.4f} -> {notes['eval_loss_after']:.4f}")
     print(f"Training loss, over the last steps: {notes['train_loss']:.4f}")
     print(f'Try it: anchor-jax generate --model {args.out} "PROMPT"')
+
+
+def _in_pieces(
+    path: str, examples: list[Example], row_length: int, tokenizer: Tokenizer
+) -> list[Example]:
+    if long := sum(x.is_text and packing.tokens_in(x) > row_length for x in examples):
+        progress.note(
+            f"Texts of {path} that are longer than --row-length {row_length}: {long:,}. They are "
+            "cut into pieces, which do not see each other."
+        )
+    return packing.cut(examples, row_length, packing.opening_of(tokenizer))
+
+
+def _defaults_of(name: str) -> str:
+    usual = getattr(LORA, name)
+    parts = [f"{usual:g}"]
+    if getattr(FULL, name) != usual:
+        parts.append(f"{getattr(FULL, name):g} with --full")
+    if name in UNUSED["backprop"]:
+        parts.append("not for backprop")
+    elif getattr(BACKPROP, name) != usual:
+        parts.append(f"{getattr(BACKPROP, name):g} for backprop")
+    return "; ".join(parts)
 
 
 def _between(low: int, high: int) -> Callable[[str], int]:

@@ -15,6 +15,7 @@ from anchor_jax.models.runtime.llama import read_config, weights_of
 from anchor_jax.models.spellings import Entries
 from anchor_jax.models.weights import tuned
 from anchor_jax.system import files, staging
+from anchor_jax.tuning.settings import IMPLIED_IN_VERSION_1
 
 type Identity = Mapping[str, object]  # All that decides a run's weights, as JSON.
 
@@ -36,6 +37,13 @@ def claimed(folder: Path, run: Identity) -> Iterator[None]:
     with lock:
         _check_owner(folder, run)
         yield
+
+
+def version_of(folder: Path) -> int:
+    """That in which its run began, or else in which a new one would."""
+    if not (folder / _RUN).is_file():
+        return tuned.VERSION
+    return tuned.checked_version(folder / _RUN, Source.of(folder).json(_RUN).get("format"))
 
 
 def fingerprint(source: Source) -> str:
@@ -88,13 +96,13 @@ def fill(
     bits: int,
 ) -> None:
     """Everything but the first checkpoint. Until that is written, a rerun does this again."""
-    files.write_json(folder / _RUN, {"format": tuned.VERSION, "run": run})
+    files.write_json(folder / _RUN, {"format": version_of(folder), "run": run})
     for name in _COPIED:
         if path := source.find(name):
             files.write_atomically(folder / name, path.read_bytes())
     files.write_json(folder / "config.json", tuned.config_for(source, bits, overrides))
     weights = {name: x for name, x in weights_of(frozen).items() if x is not None}
-    tuned.write(folder / tuned.FROZEN, weights, {})
+    tuned.write(folder / tuned.FROZEN, weights, {}, {})
 
 
 def _check_owner(folder: Path, run: Identity) -> None:
@@ -104,13 +112,22 @@ def _check_owner(folder: Path, run: Identity) -> None:
         if set(folder.iterdir()) - {folder / _LOCK, *staging.stages_of(folder / _RUN)}:
             raise ValueError(f"{folder} is not empty, and holds no run; choose another --out")
         return
-    record = Source.of(folder).json(_RUN)
-    tuned.check_version(folder / _RUN, record.get("format"))
-    theirs = record.get("run", {})
-    if isinstance(attention := theirs.get("attention"), str):  # Version 1 may name summaries.
-        theirs["attention"] = attention.replace(" --summaries", "")
-    # The hash is optional in version 1.
-    _check_same(folder, {"weights_hash": run.get("weights_hash")} | theirs, run)
+    theirs = Source.of(folder).json(_RUN).get("run")
+    version = version_of(folder)
+    if not isinstance(theirs, dict):
+        raise ValueError(f"{folder / _RUN} is damaged: its run is {theirs!r:.80}")
+    if version == 1:
+        theirs = _from_version_1(theirs, run)
+    _check_same(folder, theirs, {"method": run["method"]})  # Or else nearly all would be listed.
+    _check_same(folder, theirs, run)
+
+
+def _from_version_1(theirs: dict[str, object], run: Identity) -> dict[str, object]:
+    if isinstance(attention := theirs.get("attention"), str):
+        theirs = theirs | {"attention": attention.replace(" --summaries", "")}
+    # The hash is optional, and with no texts to cut, the row's length decides nothing.
+    unknown = {name: run[name] for name in ("weights_hash", "row_length")}
+    return unknown | IMPLIED_IN_VERSION_1 | theirs
 
 
 def _check_same(folder: Path, theirs: Identity, run: Identity) -> None:

@@ -23,11 +23,14 @@ from anchor_jax.models.weights.quantized import BITS, Quantized
 from anchor_jax.system import tensors
 from anchor_jax.system.files import parse_json
 
-VERSION = 1
+VERSION = 2  # Version 1 has no optimizer's state, and other defaults.
 FROZEN = "frozen.safetensors"  # Written once.
 TUNED = "tuned.safetensors"  # Replaced whole at each checkpoint, so it always matches its notes.
 _SECTION = "anchor_jax"  # Of config.json.
 _ROPE = {"rope_scaling", "rope_parameters"}
+_STATE = "optimizer."  # Starts the names of the tensors that are no part of the model.
+
+type State = dict[str, jax.Array]  # An optimizer's.
 
 
 class Notes(TypedDict, total=False):
@@ -44,11 +47,12 @@ class UnfinishedWarning(UserWarning):
     """The run that wrote a folder has not reached its last step."""
 
 
-def check_version(where: object, version: object) -> None:
-    if str(version) != str(VERSION):
+def checked_version(where: object, version: object) -> int:
+    if str(version) not in map(str, range(1, VERSION + 1)):
         raise ValueError(
-            f"{where} has format version {version}, and this anchor-jax reads version {VERSION}"
+            f"{where} has format version {version}, and this anchor-jax reads 1 to {VERSION}"
         )
+    return int(str(version))
 
 
 def stored_bits(source: Source) -> int | None:
@@ -74,9 +78,27 @@ def config_for(source: Source, bits: int, overrides: Entries | None) -> Entries:
     return source.json("config.json") | {_SECTION: section}
 
 
-def write(path: Path, weights: Weights, notes: Notes) -> None:
+def write(path: Path, weights: Weights, notes: Notes, state: State) -> None:
+    """In one file, so that the three change together."""
     metadata = {"anchor_jax_format": str(VERSION), "notes": json.dumps(notes)}
-    tensors.write(path, {name: np.asarray(x) for name, x in _flat(weights).items()}, metadata)
+    arrays = _flat(weights) | {_STATE + name: x for name, x in state.items()}
+    tensors.write(path, {name: np.asarray(x) for name, x in arrays.items()}, metadata)
+
+
+def read_state(path: Path, like: State) -> State:
+    """The optimizer's, which must have the names, the shapes and the dtypes of `like`."""
+    state = {}
+    with tensors.open_file(path) as file:
+        stored = set(file.keys())
+        for name, wanted in like.items():
+            array = file.get_tensor(_STATE + name) if _STATE + name in stored else None
+            if array is None or (array.shape, array.dtype) != (wanted.shape, wanted.dtype):
+                raise ValueError(
+                    f"{path} lacks tensor {_STATE}{name}, {wanted.dtype}{wanted.shape}, so its run "
+                    "cannot resume; give its folder as --model, and choose another --out"
+                )
+            state[name] = jnp.asarray(array)
+    return state
 
 
 def notes(path: Path) -> Notes:
@@ -92,7 +114,8 @@ def load(
         files: dict[str, safe_open] = {}  # By the names of their tensors.
         for path in (source.require(FROZEN), source.require(TUNED)):
             file = stack.enter_context(tensors.open_file(path))
-            files |= dict.fromkeys(file.keys(), file)
+            names = file.keys()
+            files |= {name: file for name in names if not name.startswith(_STATE)}
             found = _notes_in(file, path)
         done = found.get("steps_done")  # In the notes of the tuned weights, which came last.
         planned = found.get("steps")
@@ -135,7 +158,7 @@ def _section(source: Source) -> dict[str, Any]:
     section = source.json("config.json").get(_SECTION)
     if section is None:
         return {}
-    check_version(source.name, section.get("format") if isinstance(section, dict) else None)
+    checked_version(source.name, section.get("format") if isinstance(section, dict) else None)
     if section.get("bits") not in BITS or not isinstance(section.get("overrides"), dict):
         raise ValueError(f"config.json's {_SECTION} needs bits and overrides, got {section}")
     return section
@@ -143,7 +166,7 @@ def _section(source: Source) -> dict[str, Any]:
 
 def _notes_in(file: safe_open, path: Path) -> Notes:
     metadata = file.metadata() or {}
-    check_version(path, metadata.get("anchor_jax_format"))
+    checked_version(path, metadata.get("anchor_jax_format"))
     return parse_json(metadata.get("notes", "{}"), path)
 
 

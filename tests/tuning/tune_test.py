@@ -217,7 +217,7 @@ class FormatTest(absltest.TestCase):
         tensors = safetensors.numpy.load_file(file)
         lacking = {name: x for name, x in tensors.items() if name != "q_proj.lora_b"}
         for stored, metadata, message in (
-            (tensors, {"anchor_jax_format": "2"}, "format version 2"),
+            (tensors, {"anchor_jax_format": "3"}, "format version 3"),
             (lacking, version, "lacks tensor q_proj.lora_b"),
             (tensors | {"extra": np.ones(1)}, version, "unexpected tensors: .'extra"),
             (tensors | {"q_proj.lora_b": np.ones(1)}, version, "config.json needs"),
