@@ -162,11 +162,14 @@ def through_layers(
         cache, is_valid = long_rope.noted(cache, switch, batch.tokens, start, batch.counts, totals)
         x = jnp.where(is_valid[:, None, None], x, jnp.nan)
 
-    body: layers.Body = functools.partial(_one_layer, options, model, batch, attend)
-    if options.recompute:
-        body = recomputed(body, model.config, x.shape)
-    (x, cache), records = layers.scan(model.config, model.layers, body, Stream(x, cache), per_layer)
-    return Pass(x, cache, records)
+    def around(body: layers.Body) -> layers.Body:
+        return recomputed(body, model.config, x.shape) if options.recompute else body
+
+    body = functools.partial(_one_layer, options, model, batch, attend)
+    stream, records = layers.scan(
+        model.config, model.layers, body, Stream(x, cache), per_layer, around
+    )
+    return Pass(*stream, records)
 
 
 def _embed(model: Decoder, batch: Batch, axis: str | None) -> jax.Array:
@@ -195,6 +198,7 @@ def _one_layer(
         layer,
         stream,
         number,
+        model.layers,
         seq_lengths=batch.counts,
         q_offset=0 if options.mode == "start" else None,
         total_lengths=batch.totals,

@@ -16,12 +16,15 @@ from anchor_jax.backends import Implementation
 from anchor_jax.cache.kv_cache import KVCache
 from anchor_jax.models import parallel
 from anchor_jax.models.config import LlamaConfig
+from anchor_jax.models.decoder import slices
 from anchor_jax.models.decoder.experts import Experts
+from anchor_jax.models.decoder.grouped import Stack
 from anchor_jax.models.decoder.parts import (
     MLP,
     Gain,
     Linear,
     NormOverHeads,
+    OfRows,
     RMSNorm,
     by_rows,
     by_rows_on_cpu,
@@ -85,8 +88,10 @@ class Layers(nnx.Module):
         self.self_attn._axis = parallel.sequence_axis(mesh)
         self.mlp = Experts(linear, config) if spec.has_experts else MLP(linear, config)
 
-    def __call__(self, stream: Stream, number: jax.Array, **keywords: Any) -> Stream:
-        """The layer of that `number`, once it is sliced. The keywords are `AnchorAttention`'s."""
+    def __call__(
+        self, stream: Stream, number: jax.Array, stacked: "Layers", **keywords: Any
+    ) -> Stream:
+        """The layer of that `number`, sliced from `stacked`. The keywords are its attention's."""
         x, cache = stream
 
         branch = self._normed(self.norms.before_attention, x)
@@ -96,13 +101,12 @@ class Layers(nnx.Module):
             branch, cache = self.self_attn(branch, cache=cache, layer=number, **keywords)
         x += scaled(self._normed(self.norms.after_attention, branch), self.branch_gain)
 
-        add_mlp = functools.partial(self._add_mlp, number)
         if isinstance(self.mlp, Experts):
-            x = add_mlp(x)
+            x = self._added(functools.partial(self.mlp.mixed, Stack(stacked.mlp, number)), x)
         elif self.mlp.up_proj.has_small_terms:
-            x = by_rows(add_mlp, x)
+            x = by_rows(functools.partial(self._added, self.mlp), x)
         else:
-            x = by_rows_on_cpu(add_mlp, x)
+            x = by_rows_on_cpu(functools.partial(self._added, self.mlp), x)
         return Stream(x, cache)
 
     def multiplying_in(self, dtype: DTypeLike) -> "Layers":
@@ -115,9 +119,8 @@ class Layers(nnx.Module):
         layer.self_attn._product_dtype = jnp.dtype(dtype)
         return layer
 
-    def _add_mlp(self, number: jax.Array, x: jax.Array) -> jax.Array:
-        branch = self._normed(self.norms.before_mlp, x)
-        branch = self.mlp(branch, number) if isinstance(self.mlp, Experts) else self.mlp(branch)
+    def _added(self, mlp: OfRows, x: jax.Array) -> jax.Array:
+        branch = mlp(self._normed(self.norms.before_mlp, x))
         return x + scaled(self._normed(self.norms.after_mlp, branch), self.branch_gain)
 
     def _normed(self, name: str | None, x: jax.Array) -> jax.Array:
@@ -136,46 +139,69 @@ class Scanned(NamedTuple):
 type Body = Callable[[Stream, Scanned], tuple[Stream, object]]
 
 
+class _Carried(NamedTuple):
+    stream: Stream
+    sinks: tuple[Layers, object]  # Of the layers and of `per_layer`: see `slices`.
+
+
 def scan(
-    config: LlamaConfig, layers: Layers, body: Body, stream: Stream, per_layer: object
+    config: LlamaConfig,
+    layers: Layers,
+    body: Body,
+    stream: Stream,
+    per_layer: object,
+    around: Callable[[Body], Body],
 ) -> tuple[Stream, object]:
-    """`lax.scan` of `body` over all the layers. The records are stacked, as [L, ...].
+    """`lax.scan` of `around(body)` over all the layers. The records are stacked, as [L, ...].
 
     Layers of several kinds are scanned by their pattern, so each kind compiles once or twice. For
     Gemma's five sliding layers and a global one, an outer scan takes six layers at a time.
+
+    `around` is for a `jax.checkpoint`. It also gets the reading of a layer's weights, so that a
+    gradient keeps no copy of them.
     """
     specs = config.layers
     numbers = jnp.arange(config.num_hidden_layers)
-    if len(set(specs)) == 1 and not config.layer.has_experts:
-        alike = _of_kind(layers, config, specs[0])
-        return lax.scan(body, stream, Scanned(numbers, alike, per_layer))
 
-    def one_layer(kind: Layers, stream: Stream, number: jax.Array) -> tuple[Stream, object]:
-        return body(stream, Scanned(number, _sliced(kind, number), _sliced(per_layer, number)))
+    if len(set(specs)) == 1:
+        alike = _of_kind(layers, config, specs[0])
+        return lax.scan(around(body), stream, Scanned(numbers, alike, per_layer))
+
+    def read_and_run(spec: LayerSpec, stream: Stream, unread: Scanned) -> tuple[Stream, object]:
+        number = unread.number
+        layer, given = slices.read((layers, per_layer), number, (unread.layer, unread.given))
+        return body(stream, Scanned(number, _of_kind(layer, config, spec), given))
+
+    def one_layer(spec: LayerSpec, carried: _Carried, number: jax.Array) -> tuple[_Carried, object]:
+        sinks, twins = slices.tapped(carried.sinks, number)
+        run = around(functools.partial(read_and_run, spec))
+        stream, records = run(carried.stream, Scanned(number, *twins))
+        return _Carried(stream, sinks), records
 
     def by_runs(
-        pattern: tuple[LayerSpec, ...], stream: Stream, numbers: jax.Array
-    ) -> tuple[Stream, object]:
+        pattern: tuple[LayerSpec, ...], carried: _Carried, numbers: jax.Array
+    ) -> tuple[_Carried, object]:
         """One scan for each run of like layers in `pattern`."""
         by_run = []
         first = 0
         for spec, run in itertools.groupby(pattern):
             stop = first + len(list(run))
-            of_kind = functools.partial(one_layer, _of_kind(layers, config, spec))
-            stream, records = lax.scan(of_kind, stream, numbers[first:stop])
+            of_kind = functools.partial(one_layer, spec)
+            carried, records = lax.scan(of_kind, carried, numbers[first:stop])
             by_run.append(records)
             first = stop
-        return stream, _joined(by_run)
+        return carried, _joined(by_run)
 
     period = _period(specs)
     whole = len(specs) // period * period  # The layers in whole repeats of the pattern.
     repeats = numbers[:whole].reshape(-1, period)
-    stream, records = lax.scan(functools.partial(by_runs, specs[:period]), stream, repeats)
+    carried = _Carried(stream, (layers, per_layer))
+    carried, records = lax.scan(functools.partial(by_runs, specs[:period]), carried, repeats)
     records = jax.tree.map(lambda x: lax.collapse(x, 0, 2), records)  # From [repeats, period, ...].
     if whole == len(specs):
-        return stream, records
-    stream, last_records = by_runs(specs[whole:], stream, numbers[whole:])
-    return stream, _joined([records, last_records])
+        return carried.stream, records
+    carried, last_records = by_runs(specs[whole:], carried, numbers[whole:])
+    return carried.stream, _joined([records, last_records])
 
 
 def _period(specs: tuple[LayerSpec, ...]) -> int:
@@ -193,15 +219,6 @@ def _of_kind(layers: Layers, config: LlamaConfig, spec: LayerSpec) -> Layers:
         module.rope_theta = config.rope_local_base_freq if spec.rope == "local" else None
         module._scaling = nnx.static(rope.frozen(None))
     return layers
-
-
-def _sliced[Tree](tree: Tree, number: jax.Array) -> Tree:
-    """Experts stay whole: a slice would copy all of a layer's, and a token needs a few."""
-
-    def is_whole(part: object) -> bool:
-        return isinstance(part, Experts)
-
-    return jax.tree.map(lambda x: x if is_whole(x) else x[number], tree, is_leaf=is_whole)
 
 
 def _joined(records: list[object]) -> object:
