@@ -6,11 +6,14 @@ on in different ways, and the model chooses among those ways alone.
 
 import dataclasses
 from collections.abc import Sequence
+from pathlib import Path
 
 from anchor_jax.models.hub import Source
+from anchor_jax.system import files
 
-FILE = "labels.json"
+FILE = "anchor_jax_labels.json"
 _VERSION = 1
+_BIAS = 256.0  # Far beyond any gap between logits, yet float32 keeps four decimals of their sum.
 
 type Choice = tuple[int, ...]  # Its tokens. Of a set of choices, none is the start of another.
 
@@ -26,15 +29,10 @@ class Labels:
         """Of an answer, which never includes `end`."""
         return max(len(choice) - (choice[-1] == self.end) for choice in self.choices)
 
-    def to_json(self) -> dict[str, object]:
-        pairs = zip(self.texts, self.choices, strict=True)
-        labels = [{"text": text, "tokens": list(choice)} for text, choice in pairs]
-        return {"format": _VERSION, "labels": labels, "end": self.end}
 
-
-def read(source: Source) -> Labels | None:
-    """Those of a folder that `tune` wrote, if it has any."""
-    if source.find(FILE) is None and not source.may_have(FILE):
+def read(source: Source, are_likely: bool = False) -> Labels | None:
+    """A checkpoint's, if any. Where they `are_likely`, a hub that cannot say is an error."""
+    if source.find(FILE) is None and not (are_likely and source.may_have(FILE)):
         return None
     match stored := source.json(FILE):
         case {"format": version, "labels": [_, _, *_] as entries, "end": int() | None as end} if (
@@ -47,6 +45,39 @@ def read(source: Source) -> Labels | None:
         f"{FILE} of {source.name!r} must have format {_VERSION}, with end and two or more labels, "
         f"each with its text and with tokens that start no other's; got {stored!s:.200}"
     )
+
+
+def write(folder: Path, labels: Labels | None) -> None:
+    """With None, it removes any that an earlier model left there."""
+    if labels is None:
+        (folder / FILE).unlink(missing_ok=True)
+        return
+    pairs = zip(labels.texts, labels.choices, strict=True)
+    entries = [{"text": text, "tokens": list(choice)} for text, choice in pairs]
+    files.write_json(folder / FILE, {"format": _VERSION, "labels": entries, "end": labels.end})
+
+
+def for_transformers(labels: Labels) -> dict[str, object] | None:
+    """Fields of `generation_config.json` that hold transformers' `generate` to the labels.
+
+    A bias favours each label's first token, and a larger one each token that goes on with a label.
+    It looks only at the last tokens, be they the prompt's, so there are no such fields for labels
+    of which one's first token comes later in any.
+    """
+    if (end := labels.end) is None:
+        return None
+    ended = [choice if choice[-1] == end else (*choice, end) for choice in labels.choices]
+    later = {token for choice in ended for token in choice[1:]}
+    if any(choice[0] in later for choice in ended):
+        return None
+    starts = sorted({choice[: count + 1] for choice in ended for count in range(len(choice))})
+    return {
+        "sequence_bias": [[list(x), _BIAS if len(x) == 1 else 2 * _BIAS] for x in starts],
+        "begin_suppress_tokens": sorted(later),
+        "repetition_penalty": 1.0,  # It would scale the bias.
+        "eos_token_id": end,
+        "max_new_tokens": labels.most_tokens + 1,
+    }
 
 
 def as_choices(labels: Sequence[Choice], end: int | None) -> tuple[Choice, ...]:

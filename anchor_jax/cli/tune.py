@@ -1,8 +1,8 @@
 """Fine-tune a quantized model, from forward passes alone (QuZO) or by backpropagation.
 
-Each line of a data file is {"text": "..."}; or {"prompt": "...", "completion": "..."}, with a list
-of "choices" if the task is to pick one. The same command resumes an interrupted run, and
-`--model DIR` loads it.
+Each line of a data file is {"text": "..."}, or {"prompt": "...", "completion": "..."}. Where the
+completions are a few labels, the model learns to pick among those. The same command resumes an
+interrupted run, and `--model DIR` loads it.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from anchor_jax.models.runtime.llama import checked_dtype
 from anchor_jax.models.tokenizer import end_of_turn
 from anchor_jax.models.weights import tuned
 from anchor_jax.system import progress
-from anchor_jax.tuning import backprop, data, folder, packing
+from anchor_jax.tuning import backprop, data, folder, labels, packing
 from anchor_jax.tuning.data import Example
 from anchor_jax.tuning.parts import MOST_RANK
 from anchor_jax.tuning.run import METHODS, Run
@@ -34,6 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--chat", action="store_true", help="the prompt is a user's message, and not plain text"
     )
     options.add_template_variables(parser)
+    parser.add_argument(
+        "--no-labels",
+        action="store_true",
+        help="train the completions as free text, even if they are a few labels",
+    )
     parser.add_argument(
         "--save-every", type=count, default=25, metavar="STEPS", help="(%(default)s)"
     )
@@ -104,6 +109,10 @@ def run(args: argparse.Namespace) -> None:
         held_out = data.read(args.eval, tokenizer, config, args.chat, variables, room)
     asked = [{"role": "user", "content": "?"}]
     end = end_of_turn(tokenizer, asked, variables) if args.chat else None
+    version = folder.version_of(args.out)
+    found = None
+    if not args.no_labels and version > 1:  # A run keeps the loss that it began with.
+        found, train, held_out = labels.applied(train, held_out, tokenizer, end)
 
     row_length = args.row_length or packing.usual_length(train, context)
     train = _in_pieces(args.train, train, row_length, tokenizer)
@@ -111,7 +120,7 @@ def run(args: argparse.Namespace) -> None:
     warn_if_longer(options.setting(args), max(map(packing.tokens_in, train)))
 
     given = options.given(args, vars(LORA)) | {"row_length": row_length}
-    settings = with_defaults(given, folder.version_of(args.out))
+    settings = with_defaults(given, version)
     if args.method == "backprop":
         settings = backprop.suited(settings, train, given)
 
@@ -127,16 +136,23 @@ def run(args: argparse.Namespace) -> None:
         held_out=held_out,
         prompts=data.format_of(tokenizer, args.chat, variables),
         end_of_turn=end,
+        labels=found,
         settings=settings,
         save_every=args.save_every,
     ).finish()
 
     if args.json:
         more = {"out": str(args.out), "resumed_from": start, "timing": {"seconds": clock.seconds}}
-        options.print_json(notes | {"settings": settings.used()} | more)
+        options.print_json(
+            notes | {"labels": found and found.texts, "settings": settings.used()} | more
+        )
         return
+    if found:
+        print(labels.summary(found))
     if held_out:
         print(f"Held-out loss: {notes['eval_loss_before']:.4f} -> {notes['eval_loss_after']:.4f}")
+    if (before := notes.get("eval_accuracy_before")) is not None:
+        print(f"Held-out accuracy: {before:.1%} -> {notes['eval_accuracy_after']:.1%}")
     print(f"Training loss, over the last steps: {notes['train_loss']:.4f}")
     print(f'Try it: anchor-jax generate --model {args.out} "PROMPT"')
 

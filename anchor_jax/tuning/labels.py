@@ -1,6 +1,8 @@
 """Finds out whether a file's completions are a few labels, and makes those its choices."""
 
 import collections
+import difflib
+import itertools
 import json
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -17,6 +19,7 @@ _PROMPTS_PER_LABEL = 4  # At least, on average.
 # The share of the completions that occur once estimates how often a new prompt needs a new answer.
 _MOST_UNIQUE = 0.02
 _SLIP = 0.1  # Other capitals are a slip if they occur once, or so rarely beside the usual ones.
+_NEAR = 0.65  # Of difflib's ratio. Two letters of three that are swapped give 0.67.
 
 
 def applied(
@@ -33,7 +36,10 @@ def applied(
     plain = {_answer(x, end_of_turn) for x in (*train, *held_out) if _is_plain(x)}
     meant = {answer: _meant(answer, labels, tokenizer) for answer in sorted(plain)}
     if any(meant[_answer(x, end_of_turn)] is None for x in train if _is_plain(x)):
-        return None, train, held_out  # Some records have choices, and others a free answer.
+        progress.note(
+            "Some completions are none of the other records' choices. They stay free text."
+        )
+        return None, train, held_out
 
     def labelled(example: Example) -> Example:
         if not _is_plain(example):
@@ -73,23 +79,46 @@ def _labels_of(
         distinct = {(tuple(x.prompt), _answer(x, end_of_turn)) for x in train}
         answers = collections.Counter(answer for _, answer in distinct)
         counts = _by_usual_spelling(answers, tokenizer)
-        if not _are_labels(counts, tokenizer):
+        by_text = {tokenizer.decode(x): counts[x] for x in _commonest_first(counts)}
+        if not _are_labels(by_text):
             return None
+        _note_lookalikes(by_text)
         choices = as_choices(_commonest_first(counts), end)
     return Labels(tuple(map(tokenizer.decode, choices)), choices, end)
 
 
-def _are_labels(counts: Mapping[Choice, int], tokenizer: Tokenizer) -> bool:
-    """From how many prompts each completion has."""
+def _are_labels(counts: Mapping[str, int]) -> bool:
+    """From how many prompts each completion has. Where they nearly are, it says why not."""
+    recurring = [count for count in counts.values() if count > 1]
+    if len(recurring) < 2 or 2 * sum(recurring) < sum(counts.values()):
+        return False
+    if objection := _objection(counts):
+        progress.note(
+            f"Many completions recur, but {objection}. So they are trained as free text. If they "
+            "are labels, correct the file, or list them in each record's 'choices'."
+        )
+    return objection is None
+
+
+def _objection(counts: Mapping[str, int]) -> str | None:
     total = sum(counts.values())
-    unique = sum(count == 1 for count in counts.values())
-    texts = (tokenizer.decode(answer).strip() for answer in counts)
-    return (
-        len(counts) <= min(_MOST_LABELS, total / _PROMPTS_PER_LABEL)
-        and len(counts) - unique >= 2
-        and unique <= max(1, _MOST_UNIQUE * total)
-        and all(0 < len(x) <= _MOST_CHARACTERS and len(x.split()) <= _MOST_WORDS for x in texts)
-    )
+    if odd := [text for text in counts if not _is_short(text.strip())]:
+        return (
+            f"a label has 1 to {_MOST_WORDS} words and at most {_MOST_CHARACTERS} characters, "
+            f"unlike {_quoted(odd):.100}"
+        )
+    unique = [text for text, count in counts.items() if count == 1]
+    if len(unique) > max(1, _MOST_UNIQUE * total):
+        return f"{len(unique):,} of {total:,} occur only once: {_quoted(unique):.200}"
+    if len(counts) > _MOST_LABELS:
+        return f"there are {len(counts):,} different ones, more than {_MOST_LABELS}"
+    if total < (needed := _PROMPTS_PER_LABEL * len(counts)):
+        return f"{len(counts)} labels need {needed} different records, and there are {total}"
+    return None
+
+
+def _is_short(text: str) -> bool:
+    return 0 < len(text) <= _MOST_CHARACTERS and len(text.split()) <= _MOST_WORDS
 
 
 def _by_usual_spelling(counts: Mapping[Choice, int], tokenizer: Tokenizer) -> dict[Choice, int]:
@@ -131,6 +160,22 @@ def _is_plain(example: Example) -> bool:
 def _answer(example: Example, end_of_turn: int | None) -> Choice:
     """A plain example's completion, without the token that ends a chat's turn."""
     return tuple(example.completion if end_of_turn is None else example.completion[:-1])
+
+
+def _note_lookalikes(counts: Mapping[str, int]) -> None:
+    """Commonest first. They stay apart, since a rare class may well be spelt like another."""
+    alike: dict[str, str] = {}
+    for usual, other in itertools.combinations(counts, 2):
+        first, second = (text.strip().casefold() for text in (usual, other))
+        is_rare = counts[other] <= max(1, _SLIP * counts[usual])
+        is_near = difflib.SequenceMatcher(None, first, second).ratio() >= _NEAR
+        if first == second or (is_rare and is_near):
+            alike.setdefault(other, usual)
+    if pairs := [f"{_quoted([x])} looks like {_quoted([y])}" for x, y in alike.items()]:
+        progress.note(
+            f"{', '.join(pairs):.400}. Each is a label of its own; if one is a slip, correct the "
+            "file."
+        )
 
 
 def _note_spellings(

@@ -39,7 +39,7 @@ class Method[Batch](Protocol):
         """Of a step's batch."""
 
     def mean_loss(self, model: Llama, examples: Sequence[Example]) -> float:
-        """Of held-out examples."""
+        """Of held-out examples without choices."""
 
 
 def finite(value: float, when: str, what: str = "the loss") -> float:

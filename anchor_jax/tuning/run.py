@@ -8,19 +8,21 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from anchor_jax.models import Llama, prompt_format
+from anchor_jax.models import Llama, labels, prompt_format
 from anchor_jax.models.hub import Source
+from anchor_jax.models.labels import Labels
 from anchor_jax.models.runtime.llama import read_config
 from anchor_jax.models.spellings import Entries
 from anchor_jax.models.weights import tuned
 from anchor_jax.models.weights.checkpoint import Weights
 from anchor_jax.models.weights.tuned import Notes, State
 from anchor_jax.system import files, progress
-from anchor_jax.tuning import data, folder
+from anchor_jax.tuning import data, folder, objective
 from anchor_jax.tuning.backprop import Backprop
 from anchor_jax.tuning.data import Example
 from anchor_jax.tuning.loop import Quzo
 from anchor_jax.tuning.method import Method, finite
+from anchor_jax.tuning.objective import Scores
 from anchor_jax.tuning.parts import merge, split
 from anchor_jax.tuning.settings import Settings
 
@@ -43,6 +45,7 @@ class Run:
     held_out: list[Example]
     prompts: prompt_format.PromptFormat  # Of the examples.
     end_of_turn: int | None  # The token after a chat's completion.
+    labels: Labels | None  # If any, the choices of every example, and of the model's answers.
     settings: Settings
     save_every: int
 
@@ -54,6 +57,7 @@ class Run:
             "config_overrides": self.overrides,
             "bits": self.bits,
             **self.about,
+            "labels": self.labels and list(self.labels.texts),
             "train": data.fingerprint(self.train),
             "eval": data.fingerprint(self.held_out),
             **self.settings.used(),
@@ -98,7 +102,9 @@ class Run:
             raise FloatingPointError(
                 f"{error}. Try a wider --dtype, and check that the model's weights are finite"
             ) from error
-        notes: Notes = {"steps": self.settings.steps, "steps_done": 0, "eval_loss_before": before}
+        notes: Notes = {"steps": self.settings.steps, "steps_done": 0}
+        notes["eval_loss_before"] = before and before.loss
+        notes["eval_accuracy_before"] = before and before.accuracy
         with progress.stage(f"Writing {self.out}"), self._writing(None):
             folder.fill(self.out, identity, self.source, self.overrides, frozen, self.bits)
             self._write_format()
@@ -119,7 +125,7 @@ class Run:
             ) from error
 
     def _write_format(self) -> None:
-        """Tells whatever loads the folder how to prompt the model, and where its answers end."""
+        """Tells whatever loads the folder how to prompt the model, and what its answers may be."""
         own = Source.of(self.out)
 
         def update(name: str, entries: dict[str, object]) -> None:
@@ -128,6 +134,8 @@ class Run:
                 files.write_json(self.out / name, stored | entries)
 
         update("tokenizer_config.json", {prompt_format.SECTION: self.prompts.to_json()})
+        if labels.read(own) != self.labels:
+            labels.write(self.out, self.labels)
         stops = read_config(own, None).stop_tokens
         if self.end_of_turn is not None and self.end_of_turn not in stops:
             # A new generation_config.json would hide the sampling that config.json sets.
@@ -151,8 +159,9 @@ class Run:
                     finite(self._method.loss(weights, frozen, batch), f"after step {done}")
                     latest: Notes = {**notes, "steps_done": done, "train_loss": average}
                     if done == total:
-                        model = merge(weights, frozen)
-                        latest["eval_loss_after"] = self._evaluate(model, "after tuning")
+                        after = self._evaluate(merge(weights, frozen), "after tuning")
+                        latest["eval_loss_after"] = after and after.loss
+                        latest["eval_accuracy_after"] = after and after.accuracy
                     with self._writing(notes):
                         needed = state if done < total else {}
                         tuned.write(self.out / tuned.TUNED, weights, latest, needed)
@@ -164,10 +173,15 @@ class Run:
             ) from error
         return notes
 
-    def _evaluate(self, model: Llama, when: str) -> float | None:
+    def _evaluate(self, model: Llama, when: str) -> Scores | None:
         if not self.held_out:
             return None
-        return finite(self._method.mean_loss(model, self.held_out), f"on --eval {when}")
+        if any(example.choices for example in self.held_out):
+            scores = objective.evaluate(model, self.held_out, self.settings.batch_size)
+        else:
+            scores = Scores(self._method.mean_loss(model, self.held_out), accuracy=None)
+        finite(scores.loss, f"on --eval {when}")
+        return scores
 
 
 def _running_mean(mean: float | None, loss: float, steps: int) -> float:

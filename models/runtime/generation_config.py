@@ -85,8 +85,7 @@ class Kept:
 
     @classmethod
     def of(cls, source: Source) -> "Kept":
-        is_tuned = tuned.stored_bits(source) is not None
-        return cls(read(source), read_labels(source) if is_tuned else None)
+        return cls(read(source), read_labels(source, tuned.may_have_labels(source)))
 
 
 def read(source: Source) -> dict[str, Any]:

@@ -132,7 +132,8 @@ class Llama(Decoder):
 
         Quantized weights are widened, and adapters are added to their matrices.
         """
-        saving.save(Path(folder).expanduser(), self.config, self._whole_weights(), self.dtype)
+        path = Path(folder).expanduser()
+        saving.save(path, self.config, self._whole_weights(), self.dtype, self._generation.labels)
 
     def save_adapter(self, folder: str | os.PathLike[str]) -> None:
         """Writes the adapters in PEFT's format, and in `folder/base` the weights that they need.

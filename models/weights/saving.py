@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
+from anchor_jax.models import labels
 from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.weights.checkpoint import Weights
 from anchor_jax.models.weights.quantized import Quantized
@@ -35,7 +36,13 @@ def check_can_save(folder: Path, weights: Weights) -> None:
             raise ValueError("a model that is split over several hosts cannot be saved from one")
 
 
-def save(folder: Path, config: LlamaConfig, weights: Weights, dtype: DTypeLike) -> None:
+def save(
+    folder: Path,
+    config: LlamaConfig,
+    weights: Weights,
+    dtype: DTypeLike,
+    held_to: labels.Labels | None = None,
+) -> None:
     """`config.json` comes last, so a folder that was left half written does not load.
 
     Of two processes that save into one folder, the second is refused: their files must not mix.
@@ -47,6 +54,7 @@ def save(folder: Path, config: LlamaConfig, weights: Weights, dtype: DTypeLike) 
         try:
             check_can_save(folder, weights)
             _write_weights(folder, config, weights, dtype)
+            labels.write(folder, held_to)
             files.write_json(folder / "config.json", entries)
         finally:
             (folder / _LOCK).unlink(missing_ok=True)

@@ -41,6 +41,8 @@ class Notes(TypedDict, total=False):
     eval_loss_before: float | None
     train_loss: float
     eval_loss_after: float | None
+    eval_accuracy_before: float | None  # Of the examples with choices. Version 1 has neither.
+    eval_accuracy_after: float | None
 
 
 class UnfinishedWarning(UserWarning):
@@ -58,6 +60,11 @@ def checked_version(where: object, version: object) -> int:
 def stored_bits(source: Source) -> int | None:
     """None for a checkpoint that `tune` did not write."""
     return _section(source).get("bits")
+
+
+def may_have_labels(source: Source) -> bool:
+    """Whether `tune` wrote it, in a version that records them."""
+    return str(_section(source).get("format", 1)) != "1"
 
 
 def with_stored_overrides(source: Source, overrides: Entries | None) -> Entries:

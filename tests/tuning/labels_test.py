@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import io
+import json
+import re
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +20,7 @@ from tests import support
 END = 257
 # They share their first tokens, and one is the start of another. A token is a byte.
 TEXTS = ["good", "good enough", "very good", "very bad", "bad"]
+BY_LETTER = {"x": "no", "y": "no way", "z": "yes"}  # The label after a prompt's last letter.
 
 
 @functools.cache
@@ -59,26 +62,42 @@ class FindingTest(parameterized.TestCase):
         ("space", {" great": 5, "great": 4, "great\n": 1, " bad": 6}, [" great", " bad"]),
         ("a_slip", {" great": 20, "Great ": 2, " bad": 8, " BAD": 1}, [" great", " bad"]),
         ("capitals_that_matter", {"M": 6, "m": 4}, ["M", "m"]),
-        ("too_few_records", {"no": 3, "yes": 4}, None),
-        ("one_constant", {"yes": 20}, None),
-        ("one_constant_in_two_spellings", {"yes": 10, " yes": 10}, None),
-        ("one_constant_and_a_stray", {"yes": 20, "no": 1}, None),
-        ("free_answers", dict.fromkeys("abcdefghij", 1), None),
-        ("free_answers_of_which_some_recur", {"no": 40, "n/a": 40, "a": 1, "b": 1}, None),
-        ("too_many", dict.fromkeys(map(str, range(101)), 4), None),
-        ("sentences", {"I am not able to help with that.": 9, "yes": 9}, None),
-        ("long", {"a" * 65: 9, "yes": 9}, None),
-        ("blank", {" ": 9, "yes": 9}, None),
     )
-    def test_the_rule(self, counts, wanted):
+    def test_labels(self, counts, wanted):
+        found, after, _, said = applied(examples(counts))
+        self.assertEqual(list(found.texts), wanted)
+        self.assertIn(f"The completions are {len(wanted)} labels", said)
+        self.assertLen({tuple(x.completion) for x in after}, len(wanted))
+
+    @parameterized.named_parameters(
+        ("one_constant", {"yes": 20}, "^$"),
+        ("one_constant_in_two_spellings", {"yes": 10, " yes": 10}, "^$"),
+        ("one_constant_and_a_stray", {"yes": 20, "no": 1}, "^$"),
+        ("free_answers", dict.fromkeys("abcdefghij", 1), "^$"),
+        ("a_few_recur", dict.fromkeys("abcdefghij", 1) | {"no": 2, "yes": 3}, "^$"),
+        ("too_few_records", {"no": 3, "yes": 4}, "2 labels need 8 different records, .* 7"),
+        ("most_recur", {"no": 40, "n/a": 40, "a": 1, "b": 1}, '2 of 82 occur only once: "a", "b"'),
+        ("too_many", dict.fromkeys(map(str, range(101)), 4), "101 different ones, more than 100"),
+        ("sentences", {"I am not able to help with that.": 9, "yes": 9}, '5 words .* unlike "I am'),
+        ("long", {"a" * 65: 9, "yes": 9}, '64 characters, unlike "aaa'),
+        ("blank", {" ": 9, "yes": 9}, 'unlike " "'),
+    )
+    def test_free_text_stays_so_and_a_near_miss_is_explained(self, counts, message):
         train = examples(counts)
         found, after, _, said = applied(train)
-        self.assertEqual(found and list(found.texts), wanted)
-        if wanted is None:
-            self.assertEqual((after, said), (train, ""))
-        else:
-            self.assertIn(f"The completions are {len(wanted)} labels", said)
-            self.assertLen({tuple(x.completion) for x in after}, len(wanted))
+        self.assertEqual((found, after), (None, train))
+        self.assertRegex(said, message)
+
+    @parameterized.parameters(
+        ({"positive": 20, "negative": 20, "postive": 1}, ['"postive" looks like "positive"']),
+        ({"yes": 30, "no": 20, "yse": 2}, ['"yse" looks like "yes"']),
+        ({"yes": 9, "Yes": 8, "no": 9}, ['"Yes" looks like "yes"']),
+        ({"class 1": 9, "class 2": 8, "other": 1}, []),
+    )
+    def test_a_likely_typo_is_named(self, counts, wanted):
+        found, _, _, said = applied(examples(counts))
+        self.assertCountEqual(found.texts, counts)
+        self.assertEqual(re.findall(r'"\w+" looks like "\w+"', said), wanted)
 
     def test_repeated_records_and_texts_are_not_labels(self):
         self.assertIsNone(applied(examples({"a": 1, "b": 1}) * 20)[0])
@@ -164,6 +183,48 @@ class LossTest(parameterized.TestCase):
         found, stripes = jax.jit(objective.holding_losses)(model, None, batch)
         self.assertIsNotNone(stripes)
         np.testing.assert_allclose(found, objective.completion_losses(model, batch), rtol=1e-4)
+
+
+class CommandTest(parameterized.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.home = support.scratch(self)
+        self.records = [
+            {"prompt": f"{n} {key}", "completion": text}
+            for n in range(4)
+            for key, text in BY_LETTER.items()
+        ]
+
+    def words(self, *more, held_out=None):
+        for name, records in (("train", self.records), ("eval", held_out or self.records)):
+            (self.home / name).write_text("\n".join(map(json.dumps, records)))
+        files = [x for name in ("train", "eval", "out") for x in (f"--{name}", self.home / name)]
+        return ("tune", "--model", support.tiny_folder(), *files, *more)
+
+    def answer(self, prompt, *more):
+        return support.command_json("generate", prompt, "--model", self.home / "out", *more)
+
+    @parameterized.parameters(([],), (["--chat"],))
+    @pytest.mark.slow
+    def test_it_learns_them_says_so_and_answers_with_them(self, flags):
+        held_out = [*self.records[:3], {"prompt": "0 w", "completion": "maybe"}]
+        tuning = ("--method", "backprop", "--steps", 80, "--lr", 0.003, "--batch-size", 12)
+        status, out, err = support.command(*self.words(*tuning, *flags, held_out=held_out))
+        self.assertEqual(status, 0, err)
+        self.assertIn('Trained over 3 labels: "no", "no way", "yes".', out)
+        self.assertRegex(out, r"Held-out accuracy: \S+ -> 75.0%")
+        self.assertIn('not among the labels: "maybe"', err)
+        for key, text in BY_LETTER.items():
+            self.assertEqual(self.answer(f"0 {key}")["text"], text)
+
+    @pytest.mark.slow
+    def test_they_can_be_turned_off_but_not_in_the_middle_of_a_run(self):
+        result = support.command_json(*self.words("--steps", 1, "--no-labels"))
+        self.assertEqual((result["labels"], result["eval_accuracy_after"]), (None, None))
+        self.assertGreater(result["eval_loss_before"], 2 * np.log(3))
+        self.assertEqual(self.answer("0 x", "--max-new-tokens", 1)["reason"], "max_new_tokens")
+        _, _, err = support.command(*self.words("--steps", 1))
+        self.assertIn("another run, which has labels None, not ['no', 'no way', 'yes']", err)
 
 
 if __name__ == "__main__":
