@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import json
 import math
 import os
 import statistics
@@ -12,7 +13,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -108,6 +109,18 @@ def torch_timer(python: str, *arguments: object) -> Iterator[Timer]:
             raise ValueError(f"--torch-python {python} could not run PyTorch: {reason}")
 
         yield once
+
+
+def by_transformers(python: str, script: str, job: object) -> Any:
+    """What a `script` of this folder prints for a `job`, in another Python. Both are JSON."""
+    command = [python, "-I", str(Path(__file__).with_name(script))]
+    done = subprocess.run(
+        command, input=json.dumps(job), capture_output=True, text=True, errors="replace"
+    )
+    if done.returncode:
+        reason = done.stderr.strip().rpartition("\n")[2] or f"it ended with {done.returncode}"
+        raise ValueError(f"--torch-python {python} could not run transformers: {reason}")
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 def memory_of(compiled: jax.stages.Compiled) -> Row:

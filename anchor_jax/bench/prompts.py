@@ -1,14 +1,12 @@
 """The time to answer many short prompts: as a list, one by one, and by transformers."""
 
-import json
 import re
 import statistics
-import subprocess
-from pathlib import Path
 from typing import NotRequired, TypedDict
 
 import numpy as np
 
+from anchor_jax.bench import measure
 from anchor_jax.evaluation import texts
 from anchor_jax.models import Llama, Tokenizer, generate
 from anchor_jax.models.runtime.prompts import bucket
@@ -136,15 +134,8 @@ def _by_transformers(
         "stop_tokens": list(model.config.stop_tokens),
         "repeats": repeats,
     }
-    command = [python, "-I", str(Path(__file__).with_name("torch_prompts.py"))]
     with progress.stage("Timing transformers"):
-        done = subprocess.run(
-            command, input=json.dumps(job), capture_output=True, text=True, errors="replace"
-        )
-    if done.returncode:
-        reason = done.stderr.strip().rpartition("\n")[2]
-        raise ValueError(f"--torch-python {python} could not run transformers: {reason}")
-    return json.loads(done.stdout.splitlines()[-1])
+        return measure.by_transformers(python, "torch_prompts.py", job)
 
 
 def _shapes_alone(length: int) -> tuple[int, bool, int]:

@@ -13,7 +13,7 @@ from pathlib import Path
 import jax
 
 from anchor_jax import backends
-from anchor_jax.bench import decoding, op, questions, random_weights, report, suite, sweep
+from anchor_jax.bench import adapters, decoding, op, questions, random_weights, report, suite, sweep
 from anchor_jax.bench import model as model_bench
 from anchor_jax.bench import prompts as prompts_bench
 from anchor_jax.bench.rows import Row
@@ -73,6 +73,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--prompts", type=count, metavar="N", help="time N short prompts as a list, and one by one"
     )
+    parser.add_argument(
+        "--adapters", action="store_true", help="time a model's loss and its adapters' gradient"
+    )
     # How the suite steers its steps.
     parser.add_argument("--kernel-options", type=options.json_object, help=argparse.SUPPRESS)
     parser.add_argument("--only", choices=("op", "attention"), help=argparse.SUPPRESS)
@@ -82,6 +85,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     _check_flags(args)
+    if args.adapters:
+        return _adapters(args)
     if args.prompts:
         return _prompts(args)
     if args.questions:
@@ -115,7 +120,8 @@ def _check_flags(args: argparse.Namespace) -> None:
     if args.density is not None and args.theta is not None and not args.fit_inputs:
         raise ValueError("give --density or --theta, not both: --density sets theta")
     is_other_mode = args.decode or args.sweep or args.suite
-    times_prefill = (args.model or args.questions or args.prompts) and not is_other_mode
+    has_model = args.model or args.questions or args.prompts or args.adapters
+    times_prefill = has_model and not is_other_mode
     if args.mesh and not times_prefill:
         raise ValueError("--mesh splits a whole prefill: give --model or --questions")
     if args.calibration and (args.density or not times_prefill):
@@ -211,6 +217,25 @@ def _prompts(args: argparse.Namespace) -> int:
         model, tokenizer, args.model, args.prompts, args.repeats, args.torch_python
     )
     _print_for_model(args, model, [row], prompts_bench.table(row))
+    return 0
+
+
+def _adapters(args: argparse.Namespace) -> int:
+    options.refuse(args, "--adapters", *_SHAPE[1:], "density", "suite", "sweep", "plot", "mesh")
+    options.refuse(args, "--adapters", "decode", "backward", "questions", "prompts", "fit_inputs")
+    _check_transformers(args)
+    args.model = args.model or options.DEFAULT_MODEL
+    config, tokenizer = options.inspect_model(args)
+    tokens = texts.first_tokens(texts.read(None), tokenizer, config, args.tokens)
+    args.dtype = checked_dtype(args.dtype).name  # So that no product is rounded.
+    theirs = {}
+    if args.torch_python:
+        theirs = adapters.by_transformers(
+            args.torch_python, args.model, args.dtype, tokens, args.repeats
+        )
+    model = options.load_model(args)
+    row = adapters.run(model, tokens, args.repeats, theirs)
+    _print_for_model(args, model, [row], adapters.table(row))
     return 0
 
 
