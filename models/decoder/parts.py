@@ -42,11 +42,14 @@ def scaled(x: jax.Array, factor: float) -> jax.Array:
 
 
 def by_rows(function: OfRows, x: jax.Array, size: int = _ROWS) -> jax.Array:
-    """Bounds float32 sums, which for a long prompt would be the largest arrays of the pass."""
+    """Bounds float32 sums, which for a long prompt would be the largest arrays of the pass.
+
+    A gradient keeps only `x`, and runs `function` again on a few rows at a time.
+    """
     rows = x.reshape(-1, x.shape[-1])
     if len(rows) <= _ROWS:
         return function(x)
-    return jax.lax.map(function, rows, batch_size=size).reshape(*x.shape[:-1], -1)
+    return jax.lax.map(jax.checkpoint(function), rows, batch_size=size).reshape(*x.shape[:-1], -1)
 
 
 def by_rows_on_cpu(function: OfRows, x: jax.Array) -> jax.Array:
@@ -117,7 +120,8 @@ class Linear(nnx.Module):
             return sum(parts[1:], parts[0]).astype(x.dtype)
 
         if self.has_small_terms:
-            y = by_rows(summed, x)
+            # In float32 the sums are no wider than the result, and a loop would only add copies.
+            y = summed(x) if x.dtype == jnp.float32 else by_rows(summed, x)
         else:
             y = product(x.astype(operand_dtype), terms[0], x.dtype)
         y = y if sum_over is None else jax.lax.psum(y, sum_over)
