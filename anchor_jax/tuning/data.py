@@ -24,7 +24,6 @@ from anchor_jax.system import files, progress
 # Some chat templates write the date, and a run must have the same tokens when it resumes.
 _DAY = datetime.date(2025, 1, 1)
 _PAIR_FIELDS = ("prompt", "completion", "choices")
-_FIELDS = (*_PAIR_FIELDS, "text")
 
 
 class Example(NamedTuple):
@@ -85,9 +84,10 @@ def read(
     examples = []
     unread: set[str] = set()
     for place, record in files.read_records(path):
-        unread |= record.keys() - _FIELDS
         field = functools.partial(files.string_field, place, record)
-        if _is_text(place, record):
+        is_text = _is_text(place, record)
+        unread |= record.keys() - (("text",) if is_text else _PAIR_FIELDS)
+        if is_text:
             encoded = functools.partial(_text, tokenizer, config, field("text"))
         else:
             encoded = functools.partial(pair, field("prompt"), field("completion"), record)
@@ -101,7 +101,7 @@ def read(
     if unread:
         progress.note(
             f"{path} has fields that are not read: {sorted(unread)!s:.200}. "
-            f"The model learns from {list(_FIELDS)} alone."
+            f"The model learns from {list(_PAIR_FIELDS)} alone, or else from 'text'."
         )
     return examples
 
@@ -118,6 +118,8 @@ def fingerprint(examples: Sequence[Example]) -> str:
 
 
 def _is_text(place: str, record: Mapping[str, object]) -> bool:
+    if "prompt" in record and "completion" in record:
+        return False
     of_pair = [name for name in _PAIR_FIELDS if name in record]
     if "text" in record and of_pair:
         raise ValueError(

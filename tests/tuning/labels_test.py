@@ -5,6 +5,7 @@ import functools
 import io
 import json
 import re
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -52,6 +53,12 @@ def from_all_logits(model, prompt, text):
         row = logits[len(prompt) - 1 + index]
         total += jax.nn.logsumexp(row[rivals]) - row[token]
     return total
+
+
+def tuned_and_asked(words, *flags):
+    result = support.command_json(*words, *flags)
+    answer = support.command_json("generate", "0 x", "--model", result["out"], *flags)
+    return result["eval_loss_after"], answer["text"]
 
 
 class FindingTest(parameterized.TestCase):
@@ -216,6 +223,16 @@ class CommandTest(parameterized.TestCase):
         self.assertIn('not among the labels: "maybe"', err)
         for key, text in BY_LETTER.items():
             self.assertEqual(self.answer(f"0 {key}")["text"], text)
+
+    @pytest.mark.slow
+    def test_a_mesh_gives_the_loss_and_the_answer_of_one_device(self):
+        words = [str(x) for x in self.words("--steps", 1)]
+        loss, text = tuned_and_asked(words)
+        shutil.rmtree(self.home / "out")
+        process = support.start(tuned_and_asked, words, "--mesh=model=2", JAX_NUM_CPU_DEVICES="2")
+        (split_loss, split_text), _ = support.finish(process)
+        self.assertAlmostEqual(split_loss, loss, places=3)
+        self.assertEqual(split_text, text)
 
     @pytest.mark.slow
     def test_they_can_be_turned_off_but_not_in_the_middle_of_a_run(self):

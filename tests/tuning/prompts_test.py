@@ -1,5 +1,6 @@
 """A tuned folder is prompted as it was taught."""
 
+import contextlib
 import io
 import json
 import shutil
@@ -83,6 +84,15 @@ class FormatTest(parameterized.TestCase):
         tokenizer = Tokenizer.from_pretrained(self.base)
         prompt, completion, *_ = data.encode(tokenizer, "<think>", "<think>a", chat=True)
         self.assertEqual((258 in prompt, completion), (False, [258, 64, 256]))
+
+    def test_a_text_beside_a_whole_pair_is_named_and_not_read(self):
+        path = support.scratch(self) / "records.jsonl"
+        path.write_text(json.dumps({"prompt": "a", "completion": "b", "text": "ab"}))
+        tokenizer = Tokenizer.from_pretrained(self.base)
+        with contextlib.redirect_stderr(io.StringIO()) as err:
+            found = data.read(path, tokenizer, read_config(Source.of(self.base), None), chat=False)
+        self.assertEqual(found, [data.encode(tokenizer, "a", "b")])
+        self.assertIn("not read: ['text']", err.getvalue())
 
     @parameterized.parameters("Choices", "CHOICES ", "choice", "choises")
     def test_misspelt_choices_are_refused(self, name):
