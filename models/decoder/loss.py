@@ -1,6 +1,6 @@
 """The loss of whole sequences, and their logits. No cache is kept, and both have gradients.
 
-What `runtime/inputs.py` would refuse, had it not been traced, gives NaN here.
+A value that `runtime/inputs.py` would refuse, had it not been traced, gives NaN here.
 """
 
 import functools
@@ -21,7 +21,7 @@ type _OnOneDevice = Callable[[Decoder, Sequences, jax.Array | None], jax.Array]
 
 
 def mean_loss(model: Decoder, sequences: Sequences) -> jax.Array:
-    """A float32 scalar: the weighted mean over all the batch's targets."""
+    """A float32 scalar: the weighted mean over all the batch's targets, or 0 if it has none."""
     return _on_mesh(_loss_on_one_device, model, sequences, jax.P())
 
 
@@ -85,10 +85,10 @@ def _loss_on_one_device(
     )
     logprobs = logprobs_of(model, hidden, jnp.where(weights > 0, targets, NO_TARGET))
 
-    sums = (_spoilt((weights * logprobs).sum(), is_valid), weights.sum())
+    sums = (_spoilt((weights * -logprobs).sum(), is_valid), weights.sum())
     axes = tuple(filter(None, (parallel.data_axis(mesh), rows_axis, heads_axis)))
     weighed, total = jax.lax.psum(sums, axes)
-    return -weighed / total
+    return weighed / jnp.where(total > 0, total, 1)
 
 
 def _hidden_share(

@@ -36,6 +36,8 @@ def checked(
     segments = like_tokens("segment_ids", segment_ids)
     if segments is not None and not jnp.isdtype(segments.dtype, ("integral", "bool")):
         raise TypeError(f"segment_ids must be integers, got {segments.dtype}")
+    if isinstance(segments, np.ndarray):  # Renumbered, since JAX would cut a hash to 32 bits.
+        segments = np.unique(segments, return_inverse=True)[1].reshape(ids.shape)
     factors = like_tokens("weights", weights)
     if factors is not None:
         factors = factors.astype(np.float32)

@@ -203,7 +203,8 @@ class Llama(Decoder):
         Every real token is a target, except the first of a sequence or segment. No prediction
         depends on a later token. The backward pass runs each layer again, to save memory.
 
-        Bad values, and a batch with no target, are refused. If they are traced, the loss is NaN.
+        Bad values, and a batch with no target, are refused. Traced ones cannot be: then bad values
+        give NaN, and a batch with no target has a loss and gradients of 0.
 
         Args:
             tokens: [B, T].

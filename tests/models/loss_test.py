@@ -133,24 +133,26 @@ BAD_VALUES = (
     ("tokens", changed(TOKENS, 260), "tokens must be from 0 to 259, got 260"),
     ("tokens", changed(TOKENS, -100), "weights=labels != -100"),
     ("mask", changed(GOOD["mask"], 2), "mask must be 1 or True"),
-    ("mask", 0 * GOOD["mask"], "no target"),
-    ("segment_ids", HALVES * 0 + np.arange(LENGTH), "no target"),
     ("segment_ids", HALVES * 0, "31 tokens are more than the model's context of 20"),
     ("weights", changed(WEIGHTS, -1), "at least 0, got -1"),
     ("weights", changed(WEIGHTS, np.nan), "at least 0, got nan"),
     ("weights", changed(WEIGHTS, np.inf), "at least 0, got inf"),
+)
+NO_TARGET = (
+    ("mask", 0 * GOOD["mask"], "no target"),
+    ("segment_ids", HALVES * 0 + np.arange(LENGTH), "no target"),
     ("weights", WEIGHTS * (np.arange(LENGTH) == 20), "weights are 0 for every target"),
 )
 
 
 class BadInputTest(absltest.TestCase):
     def test_known_values_are_refused(self):
-        for name, value, message in BAD_VALUES:
+        for name, value, message in BAD_VALUES + NO_TARGET:
             with self.subTest(message), self.assertRaisesRegex(ValueError, message):
                 tiny(20).loss(**GOOD | {name: value})
 
     @pytest.mark.slow
-    def test_traced_values_spoil_the_loss_and_the_gradients(self):
+    def test_traced_bad_values_give_nan_and_no_target_gives_zeros(self):
         step = jax.jit(jax.value_and_grad(lambda model, given: model.loss(**given)))
         self.assertTrue(all(np.isfinite(x).all() for x in jax.tree.leaves(step(tiny(20), GOOD))))
         for name, value, message in BAD_VALUES:
@@ -158,6 +160,13 @@ class BadInputTest(absltest.TestCase):
                 loss, gradients = step(tiny(20), GOOD | {name: value})
                 self.assertTrue(np.isnan(loss))
                 self.assertTrue(np.isnan(gradients.layers.mlp.up_proj.weight[...]).any())
+        for name, value, _ in NO_TARGET:
+            for x in jax.tree.leaves(step(tiny(20), GOOD | {name: value})):
+                np.testing.assert_array_equal(x, 0, name)
+
+    def test_segment_ids_may_need_64_bits(self):
+        hashed = GOOD | {"segment_ids": HALVES.astype(np.int64) << 32}
+        self.assertEqual(tiny(20).loss(**hashed), tiny(20).loss(**GOOD))
 
     def test_shapes_and_types_are_refused_also_when_traced(self):
         for call in (Llama.loss, jax.jit(Llama.loss)):
