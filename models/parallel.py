@@ -56,6 +56,16 @@ def data_axis(mesh: Mesh | None) -> str | None:
     return DATA if replicas(mesh) > 1 else None
 
 
+def batch_axis(mesh: Mesh | None, batch_size: int) -> str | None:
+    """That of a pass and its cache. A batch that does not divide is whole on every device."""
+    return None if batch_size % replicas(mesh) else data_axis(mesh)
+
+
+def spelt(data: int, sequence: int, model: int) -> str:
+    """A mesh's shape, as `--mesh` takes it."""
+    return f"data={data}," * (data > 1) + f"sequence={sequence},model={model}"
+
+
 def spec_of(split: str | None, kind: str, axis: str | None, of_experts: bool = False) -> jax.P:
     """For a projection's `weight`, `bias`, `lora_a` or `lora_b`, stacked over the layers."""
     stack = (None,) * (1 + of_experts)
@@ -94,7 +104,7 @@ def on_shards[Result](
     return lambda *arguments: mapped(*placed(arguments, mesh, in_specs))
 
 
-def cache_specs(mesh: Mesh | None) -> KVCache:
-    """With a `PartitionSpec` in place of each array."""
-    by_head = jax.P(None, None, sequence_axis(mesh), axis_of(mesh))
+def cache_specs(mesh: Mesh | None, batch_size: int = 1) -> KVCache:
+    """With a `PartitionSpec` in place of each array. Every host can read the lengths."""
+    by_head = jax.P(None, batch_axis(mesh, batch_size), sequence_axis(mesh), axis_of(mesh))
     return KVCache(by_head, by_head, jax.P(), jax.P())  # type: ignore[arg-type]

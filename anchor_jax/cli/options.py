@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from anchor_jax import backends
-from anchor_jax.models import Llama, Tokenizer
+from anchor_jax.models import Llama, Tokenizer, parallel
 from anchor_jax.models.calibration import Calibration, Setting, check_shape
 from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.hub import Source
@@ -110,8 +110,8 @@ def _add_devices(parser: argparse.ArgumentParser) -> None:
     devices.add_argument(
         "--mesh",
         type=_mesh_shape,
-        metavar="sequence=4,model=2",
-        help="split the tokens and the heads",
+        metavar="data=2,sequence=4,model=2",
+        help="split the batch, the tokens and the heads",
     )
     devices.add_argument(
         "--coordinator", metavar="HOST:PORT", help="of process 0; Slurm needs none"
@@ -146,12 +146,15 @@ def _add_attention(parser: argparse.ArgumentParser, with_limit: bool) -> None:
 
 def _mesh_shape(text: str) -> dict[str, int]:
     pairs = [
-        re.fullmatch(r"\s*(sequence|model)\s*=\s*([1-9]\d{0,5})\s*", x) for x in text.split(",")
+        re.fullmatch(r"\s*(data|sequence|model)\s*=\s*([1-9]\d{0,5})\s*", x)
+        for x in text.split(",")
     ]
     shape = {x[1]: int(x[2]) for x in pairs if x}
     if len(shape) != len(pairs):
-        raise argparse.ArgumentTypeError(f"must be like sequence=4,model=2 or model=2, got {text}")
-    return {"sequence": 1, "model": 1} | shape
+        raise argparse.ArgumentTypeError(
+            f"must be like data=2,sequence=4,model=2 or model=2, got {text}"
+        )
+    return {"data": 1, "sequence": 1, "model": 1} | shape
 
 
 def join_cluster(args: argparse.Namespace) -> None:
@@ -175,9 +178,10 @@ def mesh(args: argparse.Namespace) -> jax.sharding.Mesh | None:
     cluster.check_hidden_gpus(count)
     if count > there or (count < there and cluster.is_joined()):
         model = math.gcd(args.mesh["model"], there)
+        data = math.gcd(args.mesh["data"], there // model)
         raise ValueError(
             f"--mesh has {count} devices, and there are {there}; "
-            f"--mesh sequence={there // model},model={model} would work"
+            f"--mesh {parallel.spelt(data, there // model // data, model)} would work"
         )
     # The heads go to neighbouring devices, since they communicate the most.
     devices = np.array(jax.devices()[:count]).reshape(*args.mesh.values())

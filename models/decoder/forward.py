@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -101,13 +102,19 @@ def forward(
         recompute=recompute,
         last_only=last_only,
     )
+    # A strategy's own arrays may be by sequence, so every device gives it the whole batch.
+    batch_axis = parallel.batch_axis(model.mesh, len(tokens)) if strategy is None else None
+    by_sequence = jax.P(batch_axis)
     by_head = jax.P(None, None, parallel.axis_of(model.mesh))
-    cache_specs = None if cache is None else parallel.cache_specs(model.mesh)
+    cache_in = cache_out = None
+    if cache is not None:
+        cache_out = parallel.cache_specs(model.mesh, len(tokens) if batch_axis else 1)
+        cache_in = _with_small_parts(cache_out, lambda _: by_sequence)
     run = parallel.on_shards(
-        functools.partial(_on_one_device, options),
+        functools.partial(_on_one_device, options, batch_axis),
         model.mesh,
-        in_specs=(specs_of(model), _WHOLE, cache_specs, _WHOLE, by_head),
-        out_specs=Pass._make((_WHOLE, cache_specs, by_head if _is_one_host() else _WHOLE)),
+        in_specs=(specs_of(model), by_sequence, cache_in, _WHOLE, by_head),
+        out_specs=Pass._make((_WHOLE, cache_out, by_head if _is_one_host() else _WHOLE)),
     )
     batch = Batch._make((tokens, counts, totals, ends, None))
     return run(model, batch, cache, attend, per_layer)
@@ -121,12 +128,14 @@ def logits_of(model: Decoder, hidden: jax.Array) -> jax.Array:
 
 def _on_one_device(
     options: Options,
+    batch_axis: str | None,
     model: Decoder,
     batch: Batch,
     cache: KVCache | None,
     attend: Attend | None,
     per_layer: object,
 ) -> Pass:
+    """`through_layers`, and then every device gets all the hidden states."""
     x, cache, records = through_layers(options, model, batch, cache, attend, per_layer)
 
     heads_axis = parallel.axis_of(model.mesh)
@@ -135,8 +144,22 @@ def _on_one_device(
     axis = _rows_axis(model, options.mode)
     if options.last_only:
         last_rows = batch.counts[:, None] - 1  # [B, 1]
-        return Pass(shares.take(x, last_rows, axis)[:, 0], cache, records)
-    return Pass(shares.joined(x, axis, batch.tokens.shape[1]), cache, records)
+        x = shares.take(x, last_rows, axis)[:, 0]
+    else:
+        x = shares.joined(x, axis, batch.tokens.shape[1])
+    if batch_axis is None:
+        return Pass(x, cache, records)
+
+    of_all = functools.partial(jax.lax.all_gather, axis_name=batch_axis, tiled=True)
+    cache = None if cache is None else _with_small_parts(cache, of_all)
+    return Pass(of_all(x), cache, of_all(records, axis=1))
+
+
+def _with_small_parts(cache: KVCache, change: Callable[[Any], Any]) -> KVCache:
+    """Changes what is [B, ...]. Between passes, every device has that whole."""
+    return dataclasses.replace(
+        cache, lengths=change(cache.lengths), _history=change(cache._history)
+    )
 
 
 def through_layers(

@@ -1,4 +1,4 @@
-"""Makes and grows a model's cache."""
+"""Makes, fills and grows a model's cache."""
 
 import dataclasses
 import functools
@@ -6,6 +6,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
@@ -45,12 +46,13 @@ def empty(
 
     def zeros() -> KVCache:
         """One device's part."""
-        shape = (config.num_hidden_layers, batch_size, share, heads, config.head_dim)
+        sequences = batch_size // shares.count(parallel.batch_axis(mesh, batch_size))
+        shape = (config.num_hidden_layers, sequences, share, heads, config.head_dim)
         keys = jnp.zeros(shape, dtype)
         history = None if switch is None else long_rope.empty(batch_size, switch)
         return KVCache(keys, keys, jnp.zeros(batch_size, jnp.int32), history)
 
-    return parallel.on_shards(zeros, mesh, (), parallel.cache_specs(mesh))()
+    return parallel.on_shards(zeros, mesh, (), parallel.cache_specs(mesh, batch_size))()
 
 
 def placed(cache: KVCache, mesh: Mesh | None) -> KVCache:
@@ -62,7 +64,49 @@ def placed(cache: KVCache, mesh: Mesh | None) -> KVCache:
     def put[Tree](spec: jax.P, arrays: Tree) -> Tree:
         return jax.tree.map(lambda x: place(x, parallel.sharding(mesh, spec)), arrays)
 
-    return jax.tree.map(put, parallel.cache_specs(mesh), cache)
+    return jax.tree.map(put, parallel.cache_specs(mesh, len(cache.lengths)), cache)
+
+
+@functools.partial(jax.jit, static_argnames="mesh", donate_argnames="batch")
+def with_sequence(
+    batch: KVCache, slot: int, source: KVCache, source_slot: int, mesh: Mesh | None
+) -> KVCache:
+    """Copies one sequence into `batch`, in place. It must fit.
+
+    Capacities may differ, unless the mesh splits the tokens: a device's share follows from them.
+    """
+    sizes = (len(batch.lengths), len(source.lengths))
+    batch_axis, source_axis = (parallel.batch_axis(mesh, size) for size in sizes)
+
+    def on_one_device(batch: KVCache, slot: int, source: KVCache, source_slot: int) -> KVCache:
+        def copied(into: jax.Array, array: jax.Array) -> jax.Array:
+            """Of [B, ...], which every device has whole."""
+            return lax.dynamic_update_index_in_dim(into, array[source_slot], slot, 0)
+
+        def moved(into: jax.Array, array: jax.Array) -> jax.Array:
+            """Of [L, B, capacity, K, D], whose sequences may lie on several devices."""
+            owner, place = divmod(source_slot, array.shape[1])
+            sequence = array[:, place, : batch.capacity]
+            if source_axis is not None:
+                is_owner = lax.axis_index(source_axis) == owner
+                sequence = lax.psum(jnp.where(is_owner, sequence, 0), source_axis)
+            owner, place = divmod(slot, into.shape[1])
+            if batch_axis is not None:
+                is_owner = lax.axis_index(batch_axis) == owner
+                sequence = jnp.where(is_owner, sequence, into[:, place, : sequence.shape[1]])
+            return lax.dynamic_update_index_in_dim(into, sequence[:, None], place, 1)
+
+        return KVCache(
+            moved(batch.keys, source.keys),
+            moved(batch.values, source.values),
+            copied(batch.lengths, source.lengths),
+            jax.tree.map(copied, batch._history, source._history),
+        )
+
+    batch_specs, source_specs = (parallel.cache_specs(mesh, size) for size in sizes)
+    in_specs = (batch_specs, jax.P(), source_specs, jax.P())
+    on_mesh = parallel.on_shards(on_one_device, mesh, in_specs, batch_specs)
+    return on_mesh(batch, slot, source, source_slot)
 
 
 def grown(cache: KVCache, capacity: int, mesh: Mesh | None) -> KVCache:
@@ -87,5 +131,5 @@ def _padded(x: jax.Array, capacity: int, mesh: Mesh | None) -> jax.Array:
         whole = shares.joined(share, axis, capacity)  # [B, the old capacity, K, D]
         return shares.own(pad_to(whole, 1, capacity), axis)
 
-    spec = parallel.cache_specs(mesh).keys
-    return parallel.on_shards(functools.partial(jax.lax.map, one_layer), mesh, spec, spec)(x)
+    spec = parallel.cache_specs(mesh, x.shape[1]).keys
+    return parallel.on_shards(functools.partial(lax.map, one_layer), mesh, spec, spec)(x)

@@ -52,10 +52,8 @@ def check_mesh(config: LlamaConfig, mesh: Mesh | None, bits: int | None) -> None
     if not (reason := _objection(config, ways, bits)):
         return
     best = next(n for n in range(ways, 0, -1) if ways % n == 0 and not _objection(config, n, bits))
-    raise ValueError(
-        f"mesh splits the model {ways} ways, which {reason}; "
-        f"sequence={parallel.shares(mesh) * ways // best},model={best} would work"
-    )
+    other = parallel.spelt(parallel.replicas(mesh), parallel.shares(mesh) * ways // best, best)
+    raise ValueError(f"mesh splits the model {ways} ways, which {reason}; {other} would work")
 
 
 def _objection(config: LlamaConfig, ways: int, bits: int | None) -> str | None:
