@@ -5,6 +5,7 @@ together. A model of several kinds of layer is compared with one whose layers ar
 tokens are random. Attention and the vocabulary are small, so that the work both share hides little.
 """
 
+import functools
 import time
 from typing import NamedTuple
 
@@ -38,6 +39,7 @@ class Job(NamedTuple):
     tokens: int
     adapters: bool = False  # The gradient is theirs alone, and not that of all the weights.
     bits: int | None = None
+    dtype: str = "float32"
 
 
 def mixture(layers: int, chosen: int, experts: int) -> Pair:
@@ -62,7 +64,7 @@ def of_two_kinds(layers: int) -> Pair:
 
 def shapes(config: LlamaConfig, job: Job) -> tuple[Weights, Weights, jax.ShapeDtypeStruct]:
     """The tuned weights, the frozen ones and the tokens."""
-    weights = checkpoint.abstract(config, jnp.float32, bits=job.bits)
+    weights = checkpoint.abstract(config, job.dtype, bits=job.bits)
     tokens = jax.ShapeDtypeStruct((1, job.tokens), jnp.int32)
     if not job.adapters:
         return weights, {}, tokens
@@ -72,11 +74,14 @@ def shapes(config: LlamaConfig, job: Job) -> tuple[Weights, Weights, jax.ShapeDt
     return adapters, weights, tokens
 
 
-def compiled_gradient(config: LlamaConfig, job: Job) -> jax.stages.Compiled:
-    def loss(tuned: Weights, frozen: Weights, tokens: jax.Array) -> jax.Array:
-        return Llama(config, tuned | frozen, attention=None).loss(tokens)
+@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.grad, argnums=1)
+def gradient(config: LlamaConfig, tuned: Weights, frozen: Weights, tokens: jax.Array) -> jax.Array:
+    return Llama(config, tuned | frozen, attention=None).loss(tokens)
 
-    return jax.jit(jax.grad(loss)).lower(*shapes(config, job)).compile()
+
+def compiled_gradient(config: LlamaConfig, job: Job) -> jax.stages.Compiled:
+    return gradient.lower(config, *shapes(config, job)).compile()
 
 
 def temporaries(compiled: jax.stages.Compiled) -> int:
@@ -127,11 +132,9 @@ def main() -> None:
     for pair, job in (
         (mixture(2, 4, 32), Job(32)),
         (mixture(24, 4, 32), Job(32)),
-        (mixture(24, 4, 32), Job(32, adapters=True)),
         (mixture(24, 4, 32), Job(32, adapters=True, bits=4)),
-        (mixture(4, 4, 32), Job(1024)),
-        (mixture(4, 2, 4), Job(32)),
-        (mixture(4, 2, 4), Job(1024, adapters=True, bits=4)),
+        (mixture(2, 4, 32), Job(1024)),
+        (mixture(4, 2, 4), Job(1024, adapters=True)),
         (mixture(4, 4, 4), Job(1024)),
         (of_two_kinds(6), Job(32)),
         (of_two_kinds(48), Job(32)),

@@ -67,8 +67,8 @@ class LayersTest(parameterized.TestCase):
 
     @parameterized.parameters(
         (study.mixture(2, 4, 32), study.Job(256)),
-        (study.mixture(48, 4, 32), study.Job(32)),
-        (study.mixture(48, 4, 32), study.Job(32, adapters=True, bits=4)),
+        (study.mixture(24, 4, 32), study.Job(32)),
+        (study.mixture(24, 4, 32), study.Job(32, adapters=True, bits=4)),
         (study.of_two_kinds(48), study.Job(32)),
     )
     @pytest.mark.slow

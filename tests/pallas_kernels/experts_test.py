@@ -1,5 +1,6 @@
 """A mixture of experts compiled for an H100 never waits for the host, and copies few weights."""
 
+import functools
 import re
 
 import jax
@@ -11,6 +12,7 @@ from anchor_jax.models.config import LlamaConfig
 from anchor_jax.models.decoder.forward import forward
 from anchor_jax.models.decoder.strategy import Strategy
 from anchor_jax.models.weights import checkpoint
+from studies import expert_gradients as study
 from tests import deviceless
 
 QWEN3_30B = {
@@ -70,6 +72,19 @@ def facts(name):
     }
 
 
+def gradient_temporaries():
+    """Of all the weights of two layers, by tiles: the mixture's, and a dense model's as large."""
+    mixture = QWEN3_30B | {"num_hidden_layers": 2, "vocab_size": 512, "num_attention_heads": 4}
+    dense = mixture | {"model_type": "qwen3", "intermediate_size": 128 * 768}
+    found = []
+    with deviceless.gpus("H100") as (device,):
+        for config in map(LlamaConfig.from_dict, (mixture, dense)):
+            shapes = study.shapes(config, study.Job(1100, dtype="bfloat16"))
+            gradient = functools.partial(study.gradient, config)
+            found.append(study.temporaries(deviceless.compile_on(device, gradient, *shapes)))
+    return found
+
+
 @deviceless.needs_compiler
 class ExpertsTest(parameterized.TestCase):
     def compile(self, name):
@@ -94,6 +109,10 @@ class ExpertsTest(parameterized.TestCase):
     def test_a_gradient_keeps_no_copy_of_the_weights(self):
         all_experts = 48 * 128 * 3 * A_MATRIX
         self.assertLess(self.compile("gradient")["temporaries"], all_experts / 5)
+
+    def test_the_gradient_of_the_loss_takes_at_most_twice_a_dense_models_memory(self):
+        (mixture, dense), _ = deviceless.run_apart(deviceless.HLO_ALONE, gradient_temporaries)
+        self.assertLess(mixture, 2 * dense)
 
 
 if __name__ == "__main__":
