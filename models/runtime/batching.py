@@ -13,7 +13,8 @@ from anchor_jax.cache.kv_cache import KVCache
 from anchor_jax.models import parallel
 from anchor_jax.models.runtime import batch_plan, reserve
 from anchor_jax.models.runtime.batch_plan import Batch
-from anchor_jax.models.runtime.decoding import Decoding, empty_cache, with_sequence
+from anchor_jax.models.runtime.cache import with_sequence
+from anchor_jax.models.runtime.decoding import Decoding, empty_cache
 from anchor_jax.models.runtime.generation import Generation, Prompt, Reason, finished, started
 from anchor_jax.models.runtime.llama import Llama
 from anchor_jax.models.runtime.prefill import Prefill

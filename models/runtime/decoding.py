@@ -9,11 +9,8 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
-from jax import lax
-from jax.sharding import Mesh
 
 from anchor_jax.cache.kv_cache import KVCache
-from anchor_jax.models import parallel
 from anchor_jax.models.labels import Labels, next_tokens
 from anchor_jax.models.runtime import cache as caches
 from anchor_jax.models.runtime.llama import Llama
@@ -108,7 +105,7 @@ class Decoding:
         old_slots = [self._slots[sequence] for sequence in sequences]
         smaller = empty_cache(model, batch_size, self.cache.capacity)
         for slot, old_slot in enumerate(old_slots):
-            smaller = with_sequence(smaller, slot, self.cache, old_slot, model.mesh)
+            smaller = caches.with_sequence(smaller, slot, self.cache, old_slot, model.mesh)
 
         def moved(by_old_slot: np.ndarray) -> np.ndarray:
             by_slot = np.zeros((batch_size, *by_old_slot.shape[1:]), by_old_slot.dtype)
@@ -170,30 +167,3 @@ def empty_cache(model: Llama, batch_size: int, capacity: int) -> KVCache:
     weight = model.embed_tokens.get_value()
     is_pinned = model.mesh is None and isinstance(weight, jax.Array) and weight.committed
     return jax.device_put(cache, weight.sharding) if is_pinned else cache
-
-
-@functools.partial(jax.jit, static_argnames="mesh", donate_argnames="batch")
-def with_sequence(
-    batch: KVCache, slot: int, source: KVCache, source_slot: int, mesh: Mesh | None
-) -> KVCache:
-    """Copies one sequence into `batch`, in place. It must fit.
-
-    Capacities may differ, unless the mesh splits the tokens: a device's share follows from them.
-    """
-
-    def on_one_device(batch: KVCache, slot: int, source: KVCache, source_slot: int) -> KVCache:
-        def copied(into: jax.Array, array: jax.Array, axis: int = 0) -> jax.Array:
-            sequence = lax.dynamic_index_in_dim(array, source_slot, axis)
-            return lax.dynamic_update_index_in_dim(into, sequence, slot, axis)
-
-        # Keys and values are [L, B, capacity, K, D], and all else is [B, ...].
-        return KVCache(
-            copied(batch.keys, source.keys[:, :, : batch.capacity], axis=1),
-            copied(batch.values, source.values[:, :, : batch.capacity], axis=1),
-            copied(batch.lengths, source.lengths),
-            jax.tree.map(copied, batch._history, source._history),
-        )
-
-    specs = parallel.cache_specs(mesh)
-    on_mesh = parallel.on_shards(on_one_device, mesh, (specs, jax.P(), specs, jax.P()), specs)
-    return on_mesh(batch, slot, source, source_slot)

@@ -12,7 +12,8 @@ import numpy as np
 from anchor_jax.models import parallel
 from anchor_jax.models.labels import Labels
 from anchor_jax.models.runtime import batch_plan, batching, reserve
-from anchor_jax.models.runtime.decoding import Decoding, empty_cache, with_sequence
+from anchor_jax.models.runtime.cache import with_sequence
+from anchor_jax.models.runtime.decoding import Decoding, empty_cache
 from anchor_jax.models.runtime.llama import Llama
 from anchor_jax.models.runtime.prefill import Prefill
 from anchor_jax.models.runtime.prompts import bucket, check_count, check_fits
