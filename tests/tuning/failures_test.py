@@ -15,7 +15,7 @@ from absl.testing import absltest, parameterized
 
 from anchor_jax.models import Llama
 from anchor_jax.models.weights import tuned
-from anchor_jax.tuning import backprop
+from anchor_jax.tuning import backprop, folder
 from tests import support
 from tests.tuning.backprop_test import arguments, finished, tensors_of
 
@@ -56,27 +56,31 @@ class FailuresTest(parameterized.TestCase):
         (json.dumps({"prompt": "a" * 64, "completion": "b"}), "line 2: it has 65 .* --row-length"),
     )
     def test_a_bad_record_is_named_before_anything_is_written(self, line, message):
-        folder = support.scratch(self)
-        (folder / "bad.jsonl").write_text(f'{{"text": "good"}}\n{line}')
-        words = arguments(folder / "out", train=folder / "bad.jsonl")
-        self.assert_stops(f"bad.jsonl, {message}", *words)
-        self.assertFalse((folder / "out").exists())
+        home = support.scratch(self)
+        (home / "bad.jsonl").write_text(f'{{"text": "good"}}\n{line}')
+        for method in ("backprop", "quzo"):
+            words = arguments(home / "out", "--method", method, train=home / "bad.jsonl")
+            self.assert_stops(f"bad.jsonl, {message}", *words)
+        self.assertFalse((home / "out").exists())
 
+    @parameterized.parameters("backprop", "quzo")
     @pytest.mark.slow
-    def test_a_full_disk_at_each_write(self):
-        kept = []
-        for number in itertools.count(1):
-            out = support.scratch(self)
-            with mock.patch.object(os, "fsync", failing(os.fsync, number, no_space)):
-                status, _, err = support.command(*arguments(out))
-            if status == 0:
-                break
-            step = tuned.notes(out / tuned.TUNED)["steps_done"] if "keeps step" in err else None
+    def test_a_full_disk_at_each_write(self, method):
+        """Each try gets one write further, in the folder that the try before it left."""
+        out, unbroken = support.scratch(self), support.scratch(self)
+        flags = ("--method", method, "--steps=3", "--save-every=1")
+        # Until the first checkpoint a try starts over, and then it goes on from the last.
+        tries = [*((number, None) for number in range(1, 8)), (8, 0), (2, 1), (2, 2)]
+        for number, step in tries:
             left = "has no checkpoint yet" if step is None else f"keeps step {step}"
-            self.assertRegex(err, rf"error: {out}/\S+: No space left on device. {out} {left}")
-            self.assert_goes_on(out, step or 0)
-            kept.append(step)
-        self.assertEqual(kept, [None] * 7 + [0, 25])
+            with mock.patch.object(os, "fsync", failing(os.fsync, number, no_space)):
+                message = rf"error: {out}/\S+: No space left on device. {out} {left}"
+                self.assert_stops(message, *arguments(out, *flags))
+            self.assertEqual((folder.last_notes(out) or {}).get("steps_done"), step)
+        self.assertEqual(support.command_json(*arguments(out, *flags))["resumed_from"], 2)
+        support.command_json(*arguments(unbroken, *flags))
+        np.testing.assert_equal(tensors_of(out), tensors_of(unbroken))
+        self.assertCountEqual(os.listdir(out), os.listdir(unbroken))
 
     @pytest.mark.slow
     def test_a_real_limit_on_a_files_size(self):
@@ -111,6 +115,12 @@ class FailuresTest(parameterized.TestCase):
         self.assert_goes_on(out, 25)
 
     @pytest.mark.slow
+    def test_a_checkpoint_without_its_state_does_not_resume(self):
+        out = shutil.copytree(finished()[0], support.scratch(self) / "out")
+        tuned.write(out / tuned.TUNED, tensors_of(out), {"steps": 40, "steps_done": 25}, {})
+        self.assert_stops("lacks tensor optimizer.mean.* cannot resume", *arguments(out))
+
+    @pytest.mark.slow
     def test_weights_that_diverge_are_not_saved(self):
         out = support.scratch(self)
         words = arguments(out, "--lr=1e30", "--save-every=1")
@@ -125,8 +135,10 @@ class FailuresTest(parameterized.TestCase):
             file.seek(-4, os.SEEK_END)  # The last norm's last weight.
             file.write(np.float32(np.nan).tobytes())
         out = support.scratch(self)
-        self.assert_stops("loss is nan before tuning", *arguments(out, "--model", base))
-        self.assert_goes_on(out, 0)
+        for method in ("backprop", "quzo"):
+            words = arguments(out, "--model", base, "--method", method)
+            self.assert_stops("loss is nan before tuning", *words)
+        self.assertEqual(os.listdir(out), [".lock"])
 
 
 if __name__ == "__main__":
