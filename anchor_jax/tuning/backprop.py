@@ -83,8 +83,8 @@ class Backprop:
     def mean_loss(self, model: Llama, examples: Sequence[Example]) -> float:
         length = max(self._rows.length, *map(packing.tokens_in, examples))
         rows = _Rows(examples, length, seed=0)
-        passes = progress.bar(rows.passes(rows.all, self._batch_size, model), "Evaluating")
-        return _total_over(model, passes) / _targets_in(rows.all)
+        passes = list(rows.passes(rows.all, self._batch_size, model))
+        return _total_over(model, progress.bar(passes, "Evaluating")) / _targets_in(rows.all)
 
     def _mean_gradient(
         self, tuned: Weights, frozen: Llama, batch: Sequence[Row]

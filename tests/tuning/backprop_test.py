@@ -21,6 +21,7 @@ from anchor_jax.models.weights import tuned
 from anchor_jax.tuning import backprop, data, objective, packing, split
 from anchor_jax.tuning.data import Example
 from anchor_jax.tuning.settings import BACKPROP
+from studies import long_tuning
 from tests import support
 from tests.tuning.tune_test import killed_while_saving_step_5
 
@@ -58,6 +59,11 @@ def tensors_of(folder):
     return safetensors.numpy.load_file(folder / tuned.TUNED)
 
 
+def result_and_rows_in_passes(*words):
+    with mock.patch.object(packing, "stacked", wraps=packing.stacked) as stacked:
+        return support.command_json(*words), [call.args[1] for call in stacked.call_args_list]
+
+
 class CommandTest(parameterized.TestCase):
     @pytest.mark.slow
     def test_the_loss_falls_and_is_that_of_the_records_one_by_one(self):
@@ -93,19 +99,30 @@ class CommandTest(parameterized.TestCase):
 
     @pytest.mark.slow
     def test_a_mesh_splits_the_batch_and_reaches_the_same_loss(self):
-        with mock.patch.object(packing, "stacked", wraps=packing.stacked) as stacked:
-            words = arguments(support.scratch(self), "--mesh", "model=2")
-            result = support.command_json(*words)
-        self.assertEqual({call.args[1] for call in stacked.call_args_list}, {2})
+        words = arguments(support.scratch(self), "--mesh", "data=4,model=2")
+        process = support.start(result_and_rows_in_passes, *words, JAX_NUM_CPU_DEVICES="8")
+        (result, rows), _ = support.finish(process)
+        self.assertEqual(set(rows), {4})  # A step's two, and two empty ones.
         self.assertAlmostEqual(result["eval_loss_after"], finished()[1]["eval_loss_after"], 3)
 
     @pytest.mark.slow
-    def test_choices_are_all_that_compete(self):
-        records = [{"prompt": x, "completion": y, "choices": ["a", "b"]} for x, y in ("1a", "2b")]
-        words = arguments(support.scratch(self), train=records_file("choices", records))
-        result = support.command_json(*words)
+    def test_labels_are_all_that_compete_and_each_record_counts_once(self):
+        """The labels fork twice, and every step takes all the records."""
+        answers = ("yes", "yet", "no")
+        records = [{"prompt": f"{n // 3} {n % 3}", "completion": answers[n % 3]} for n in range(12)]
+        words = functools.partial(arguments, train=records_file("labels", records))
+        result = support.command_json(*words(support.scratch(self), "--batch-size=12"))
+        self.assertCountEqual(result["labels"], answers)
         self.assertLess(result["eval_loss_before"], 2)  # Over the vocabulary it is about 5.6.
-        self.assertLess(result["eval_loss_after"], 0.05)
+        self.assertEqual(result["eval_accuracy_after"], 1)
+        first = support.command_json(*words(support.scratch(self), "--batch-size=12", "--steps=1"))
+        self.assertAlmostEqual(first["train_loss"], result["eval_loss_before"], places=4)
+
+    @pytest.mark.slow
+    def test_quzo_learns_from_the_same_pieces(self):
+        result = support.command_json(*arguments(support.scratch(self), "--method=quzo"))
+        self.assertAlmostEqual(result["eval_loss_before"], finished()[1]["eval_loss_before"], 4)
+        self.assertLess(result["eval_loss_after"], result["eval_loss_before"] - 0.02)
 
     @parameterized.parameters(
         ("--full", "--full does not go with --method backprop"),
@@ -177,6 +194,18 @@ class StepTest(parameterized.TestCase):
         settings = dataclasses.replace(BACKPROP, row_length=length, **given)
         suited = backprop.suited(settings, [Example([1], [2] * (length - 1))] * rows, given)
         self.assertEqual((suited.batch_size, suited.steps), wanted)
+
+
+class StudyTest(absltest.TestCase):
+    def test_no_paragraph_is_both_learnt_and_held_out(self):
+        tokenizer = Tokenizer.from_pretrained(support.tiny_folder())
+        once = "\n\n".join(f"Paragraph {number:03}" for number in range(10))
+        rows = long_tuning.full_rows(f"{once}\n\n{once}", tokenizer, 16)
+        train, held_out = long_tuning.two_sets(rows, 2)
+        numbers = [
+            [int(tokenizer.decode(x.completion)[9:12]) for x in y] for y in (train, held_out)
+        ]
+        self.assertEqual(numbers, [[0, 1, 3, 4, 5, 6, 8], [2, 7]])
 
 
 if __name__ == "__main__":
