@@ -34,6 +34,21 @@ class _Rows(NamedTuple):
     delta: jax.Array  # [...]
 
 
+class _Columns(NamedTuple):
+    """The query and `d_out` of some rows, transposed.
+
+    On a CPU, XLA's matmul is twice as fast if it need not transpose its left operand. So the
+    gradients of a tile's keys and values come from these, and not from the transposed scores.
+    """
+
+    query: jax.Array  # [D, rows]
+    d_out: jax.Array
+
+    @classmethod
+    def of(cls, rows: _Rows) -> "_Columns":
+        return lax.optimization_barrier(cls(rows.query.T, rows.d_out.T))
+
+
 class _Head(NamedTuple):
     """One KV head of one sequence."""
 
@@ -125,10 +140,11 @@ def _through_exact_region(head: _Head, group: _Group, plan: Plan, sums: Gradient
     def one_block(block: jax.Array, sums: Gradients) -> Gradients:
         sliced = (lax.dynamic_slice_in_dim(x, block * BLOCK, BLOCK) for x in group.rows)
         rows = _Rows(*(lax.collapse(x, 0, 2) for x in sliced))  # [128 * H]
+        columns = _Columns.of(rows)
 
         def add(ids: jax.Array, is_visible: jax.Array, sums: Gradients) -> Gradients:
             biases = jnp.where(jnp.repeat(is_visible, heads, 0), 0, -jnp.inf)
-            return _add_tile(head, plan.scoring, rows, ids, biases, sums)
+            return _add_tile(head, plan.scoring, rows, columns, ids, biases, sums)
 
         first_position = group.start + block * BLOCK
         own = sums._replace(query=jnp.zeros_like(rows.query))
@@ -147,7 +163,7 @@ def _through_stripes(head: _Head, group: _Group, plan: Plan, sums: Gradients) ->
         rows = _Rows(*(x[:, query_head] for x in group.rows))  # [R]
         # Rows of a later segment do not see these stripes.
         rows = rows._replace(lse=jnp.where(group.has_say, rows.lse, jnp.inf))
-        add = functools.partial(_add_tile, head, plan.scoring, rows)
+        add = functools.partial(_add_tile, head, plan.scoring, rows, _Columns.of(rows))
         own = sums._replace(query=sums.query[:, query_head])
         own = tiles.over_stripes(group.planes[query_head], group.low - BLOCK, add, own)
         return own._replace(query=sums.query.at[:, query_head].set(own.query))
@@ -156,7 +172,13 @@ def _through_stripes(head: _Head, group: _Group, plan: Plan, sums: Gradients) ->
 
 
 def _add_tile(
-    head: _Head, scoring: Scoring, rows: _Rows, ids: jax.Array, biases: jax.Array, sums: Gradients
+    head: _Head,
+    scoring: Scoring,
+    rows: _Rows,
+    columns: _Columns,
+    ids: jax.Array,
+    biases: jax.Array,
+    sums: Gradients,
 ) -> Gradients:
     """Adds what the keys `ids` [C] give. `biases`, [rows, C] or [C], are added to their scores."""
     keys = tiles.gather(head.keys, ids)  # [C, D]
@@ -172,8 +194,12 @@ def _add_tile(
     d_scores = jnp.where(is_attended, d_scores, 0)
 
     matmul = functools.partial(jnp.matmul, precision=precision_for(keys.dtype))
+    # [D, C]. The barrier keeps XLA from folding the transposes below back into the matmuls.
+    d_keys, d_values = lax.optimization_barrier(
+        (matmul(columns.query, d_scores), matmul(columns.d_out, weights))
+    )
     return Gradients(
         query=sums.query + matmul(d_scores, keys.astype(jnp.float32)),
-        key=sums.key.at[ids].add(matmul(d_scores.T, rows.query), mode="promise_in_bounds"),
-        value=sums.value.at[ids].add(matmul(weights.T, rows.d_out), mode="promise_in_bounds"),
+        key=sums.key.at[ids].add(d_keys.T, mode="promise_in_bounds"),
+        value=sums.value.at[ids].add(d_values.T, mode="promise_in_bounds"),
     )
