@@ -13,6 +13,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 
+from anchor_jax import AnchorConfig
 from anchor_jax.cli import options
 from anchor_jax.evaluation import texts
 from anchor_jax.models import Llama, Tokenizer
@@ -71,6 +72,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--steps", type=count, default=8)
     parser.add_argument("--held-out", type=count, default=2, metavar="ROWS")
     parser.add_argument("--lr", type=options.positive(float), default=BACKPROP.lr)
+    parser.add_argument("--budget", type=float, help="of the sparse run; larger keeps fewer keys")
     args = parser.parse_args(argv)
 
     settings = dataclasses.replace(
@@ -79,9 +81,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     tokenizer = Tokenizer.from_pretrained(args.model)
     rows = full_rows(texts.read(args.file).content, tokenizer, args.row_length)
     train, held_out = two_sets(rows, args.held_out)
-    result = compare(Llama.from_pretrained(args.model, bits=4), train, held_out, settings)
+    config = AnchorConfig(budget=args.budget)
+    model = Llama.from_pretrained(args.model, attention=config, bits=4)
+    result = compare(model, train, held_out, settings)
     about = {
         "rows": {"train": len(train), "held_out": len(held_out)},
+        "config": dataclasses.asdict(config),
         "settings": settings.used(),
         "hardware": hardware.describe(),
     }
