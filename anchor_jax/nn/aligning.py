@@ -50,8 +50,8 @@ def alignment(mask: Mask, step: int, lookahead: bool) -> Alignment | None:
     longest_exact = 2 * BLOCK + (0 if lookahead else group)
     if length <= longest_exact:
         return None
-    most_gaps = length // (longest_exact + 1)
-    room = ceil_div(length + most_gaps * (group - 1), mask.shares) * mask.shares
+    room = length + _most_gap_rows(length, longest_exact + 1, group)
+    room = ceil_div(room, mask.shares) * mask.shares
 
     # Each long segment moves on by what the last one did, and by the gap that it then still needs.
     rows = jnp.arange(length, dtype=jnp.int32)[None]
@@ -68,6 +68,18 @@ def alignment(mask: Mask, step: int, lookahead: bool) -> Alignment | None:
     segments = run_starts(ids[:, 1:] == ids[:, :-1])
     spread = dataclasses.replace(mask, stop=mask.stop + gaps.sum(1), segments=segments)
     return Alignment(places, sources, spread)
+
+
+def _most_gap_rows(length: int, shortest: int, group: int) -> int:
+    """Among `length` rows, for any layout of long segments, each of `shortest` rows or more.
+
+    Gaps round each span, from one long segment's start to the next one's, up to whole groups. Row
+    for row, that costs most for the shortest span, or for the shortest that is one over.
+    """
+    one_over = shortest + (1 - shortest) % group
+    in_spans = length - shortest
+    between = max(in_spans * (-span % group) // span for span in (shortest, one_over))
+    return group - 1 + between  # With the gap before the first.
 
 
 @jax.custom_vjp

@@ -40,12 +40,13 @@ class PackingTest(parameterized.TestCase):
     @pytest.mark.slow
     def test_the_default_attention(self):
         model = Llama.from_pretrained(support.tiny_folder(), "float32")
-        model.layers.self_attn.query.weight[...] *= 4  # Or it would attend to all keys alike.
-        packed, apart = two_layouts([200, 1300, 1, 1100], padding=(37, 0))
+        # Random attention needs every key. This makes all queries alike where RoPE turns slowest.
+        model.layers.self_attn.query.bias[...] += 10.0 * (np.arange(64) % 4 == 3)
+        packed, apart = two_layouts([200, 1700, 1, 1100], padding=(37, 0))
         self.assert_same_step(model, (packed, apart))
 
         with_densities = jax.jit(functools.partial(forward, densities=True))
-        densities = with_densities(model, apart["tokens"][1:2], np.array([1300])).records
+        densities = with_densities(model, apart["tokens"][1:2], np.array([1700])).records
         self.assertLess(densities.mean(), 0.95)
 
     @pytest.mark.slow
