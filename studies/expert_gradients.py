@@ -133,6 +133,8 @@ def main() -> None:
         (mixture(2, 4, 32), Job(32)),
         (mixture(24, 4, 32), Job(32)),
         (mixture(24, 4, 32), Job(32, adapters=True, bits=4)),
+        (mixture(24, 4, 4), Job(32, adapters=True, bits=4)),
+        (mixture(24, 4, 32), Job(32, adapters=True)),
         (mixture(2, 4, 32), Job(1024)),
         (mixture(4, 2, 4), Job(1024, adapters=True)),
         (mixture(4, 4, 4), Job(1024)),

@@ -76,7 +76,7 @@ class Stack:
         return matrices.down(self.inner(matrices, rows, product), product)
 
 
-def skipping(stack: Stack, routed: Routed) -> jax.Array:
+def skipping(stack: Stack, routed: Routed, height: int | None = None) -> jax.Array:
     """float32 [tokens, hidden]: the sum of each token's gated experts, a tile at a time."""
     rows, experts, gates = routed
 
@@ -89,7 +89,7 @@ def skipping(stack: Stack, routed: Routed) -> jax.Array:
         has_pairs = tile.pairs[0] < experts.size
         return lax.cond(has_pairs, add, lambda x, *_: x, total, *tile), None
 
-    height = power_of_two(experts.size // stack.count // 2)
+    height = height or power_of_two(experts.size // stack.count // 2)
     tiles = tiles_of(experts.ravel(), stack.count, height)
     return lax.scan(one_tile, jnp.zeros(rows.shape, jnp.float32), tiles)[0]
 

@@ -22,6 +22,7 @@ from anchor_jax.models.decoder.parts import project
 # Up to so many tokens, a GPU spends longer moving the tiles' weights and their cotangents than it
 # would on multiplying every token by every expert.
 _FEW_TOKENS = 1024
+_FEW_ROWS = 64  # For a tile of fewer, a CPU spends most of its time on the weights.
 _EXPERTS_FOR_A_TILE = 8  # On a GPU: the tiles in hand take this much less room than their layer.
 
 
@@ -44,7 +45,7 @@ def mixed(sliced: Matrices, stack: Stack, routed: Routed) -> jax.Array:
 def _forward(
     sliced: Matrices, stack: Stack, routed: Routed
 ) -> tuple[jax.Array, tuple[Stack, Routed]]:
-    total = lax.platform_dependent(stack, routed, cpu=grouped.skipping, default=_forward_on_gpu)
+    total = lax.platform_dependent(stack, routed, cpu=_forward_on_cpu, default=_forward_on_gpu)
     return total, (stack, routed)
 
 
@@ -56,6 +57,17 @@ def _backward(kept: tuple[Stack, Routed], d_total: jax.Array) -> tuple[Matrices,
 
 
 mixed.defvjp(_forward, _backward)
+
+
+def _height_on_cpu(stack: Stack, routed: Routed) -> int:
+    """Half of an expert's mean share of the pairs. If that is few, a tile should hold them all."""
+    share = routed.experts.size // stack.count
+    roomy = min(grouped.power_of_two(3 * share), _FEW_ROWS, len(routed.rows))
+    return max(grouped.power_of_two(share // 2), roomy)
+
+
+def _forward_on_cpu(stack: Stack, routed: Routed) -> jax.Array:
+    return grouped.skipping(stack, routed, _height_on_cpu(stack, routed))
 
 
 def _forward_on_gpu(stack: Stack, routed: Routed) -> jax.Array:
@@ -97,7 +109,7 @@ def _backward_on_cpu(stack: Stack, routed: Routed, d_total: jax.Array) -> Cotang
     def add_unless_empty(sums: Cotangents, tile: Tiles) -> Cotangents:
         return lax.cond(tile.pairs[0] < experts.size, add, lambda x, _: x, sums, tile)
 
-    height = grouped.power_of_two(experts.size // stack.count // 2)
+    height = _height_on_cpu(stack, routed)
     tiles = grouped.tiles_of(experts.ravel(), stack.count, height)
     return _summed(add_unless_empty, stack, routed, tiles)
 
