@@ -65,15 +65,15 @@ def run(
     seconds = []
     for _ in progress.bar(range(1 + repeats), "As a list"):
         clock = progress.Stopwatch()
-        answers = generate(model, prompts, max_new_tokens=NEW_TOKENS)
+        answers = generate(model, prompts, max_new_tokens=NEW_TOKENS, labels=False)
         seconds.append(clock.seconds)
 
     with progress.stage("Compiling for lone prompts"):
         for prompt in {_shapes_alone(len(prompt)): prompt for prompt in prompts}.values():
-            generate(model, [prompt], max_new_tokens=NEW_TOKENS, stop_tokens=())
+            generate(model, [prompt], max_new_tokens=NEW_TOKENS, stop_tokens=(), labels=False)
     clock = progress.Stopwatch()
     alone = [
-        generate(model, [prompt], max_new_tokens=NEW_TOKENS)[0]
+        generate(model, [prompt], max_new_tokens=NEW_TOKENS, labels=False)[0]
         for prompt in progress.bar(prompts, "One by one")
     ]
 

@@ -17,7 +17,8 @@ def run(model: Llama, tokenizer: Tokenizer, tokens: list[int], repeats: int) -> 
         conversation = Conversation(model, tokenizer, document=tokenizer.decode(tokens))
         for times, question in zip(seconds, _QUESTIONS, strict=True):
             clock = progress.Stopwatch()
-            pieces = conversation.stream(question, max_new_tokens=16)  # Has the first token.
+            # This call finds the first token.
+            pieces = conversation.stream(question, max_new_tokens=16, labels=False)
             times.append(clock.seconds)
             list(pieces)
     first, second = (statistics.median(times[1:]) for times in seconds)
