@@ -8,10 +8,12 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 from absl.testing import absltest, parameterized
 
 from anchor_jax import AnchorConfig, anchor_attention, backends
+from anchor_jax.bench import adapters
 from anchor_jax.bench.measure import memory_of
 from anchor_jax.bench.random_weights import LLAMA_8B
 from anchor_jax.models import KVCache, Llama, parallel
@@ -26,6 +28,7 @@ from anchor_jax.tuning import make_step, objective
 from anchor_jax.tuning.data import Batch
 from tests import deviceless
 from tests.deviceless import HLO_ALONE, KERNELS_ALONE, VERBOSE, run_apart
+from tests.models.recompute_test import abstract_parts
 
 GIB = 2**30
 Array = jax.ShapeDtypeStruct
@@ -182,6 +185,24 @@ def tuning_7b_for(rows, tokens, bits, full, kinds):
     return [peak(kind) for kind in kinds]
 
 
+def backprop_for(fields, rows, tokens, bits=None, attention=AnchorConfig()):
+    """The memory of a step of Adam on adapters, in bfloat16, and whether kernels serve it."""
+    config = LlamaConfig.from_dict(fields, {"max_position_embeddings": tokens})
+    frozen, tuned = abstract_parts(config, jnp.bfloat16, bits)
+    adam = optax.adam(1e-4)
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def step(tuned, state, frozen, tokens):
+        moves, state = adam.update(adapters.step(frozen, tuned, tokens)[1], state)
+        return optax.apply_updates(tuned, moves), state
+
+    state, ids = jax.eval_shape(adam.init, tuned), Array((rows, tokens), jnp.int32)
+    with deviceless.gpus("H100") as (device,):
+        frozen = frozen.with_attention(attention)
+        compiled = deviceless.compile_on(device, step, tuned, state, frozen, ids)
+    return memory_of(compiled), "mosaic_gpu" in compiled.as_text()
+
+
 def spills(log):
     return [int(x) for x in re.findall(r"(\d+) bytes spill (?:stores|loads)", log)]
 
@@ -282,6 +303,11 @@ class CompileTest(parameterized.TestCase):
         (peak, has_kernels), _ = run_apart(HLO_ALONE, llama_8b_for, *sizes)
         self.assertTrue(has_kernels)
         self.assertBetween(peak, 30e9, 80e9)
+
+    def test_adapters_on_llama_8b_at_128k_fit_an_h100(self):
+        (memory, has_kernels), _ = run_apart(HLO_ALONE, backprop_for, LLAMA_8B, 1, 131072)
+        self.assertTrue(has_kernels)
+        self.assertBetween(memory["peak_bytes"], 50e9, 80e9)  # Weights and layers' inputs are 50.
 
     def test_a_step_on_the_integers_takes_the_memory_of_a_forward_pass(self):
         kinds = ("forward", "step")
