@@ -10,10 +10,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from anchor_jax.core.geometry import ceil_div
 from anchor_jax.core.mask import Mask, run_starts, run_stops
 from anchor_jax.nn import shares
+from anchor_jax.op import gradient
 from anchor_jax.pallas_kernels.blocks import BLOCK
 
 
@@ -37,6 +39,10 @@ class Alignment(NamedTuple):
         """The way back."""
         axis = self.mask.axis
         return shares.own(_moved(shares.joined(share, axis), self.places, self.sources), axis)
+
+    def named(self, out: jax.Array) -> jax.Array:
+        """The op's output, which a gradient then keeps without the zeros of its gaps."""
+        return self.spread_rows(checkpoint_name(self.gathered(out), gradient.OUTPUT))
 
 
 def alignment(mask: Mask, step: int, lookahead: bool) -> Alignment | None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
 from anchor_jax.backends import Implementation
@@ -117,10 +118,10 @@ class Route:
             value=aligned.spread_keys(call.value),
             mask=aligned.mask,
         )
-        result = self._sparse(spread, config)
+        result = self._sparse(spread, config, Partial(aligning.Alignment.named, aligned))
         return result._replace(out=aligned.gathered(result.out))
 
-    def _sparse(self, call: Call, config: AnchorConfig) -> Result:
+    def _sparse(self, call: Call, config: AnchorConfig, naming: Partial | None = None) -> Result:
         query, key, value, mask, scoring, ends = call
         config, limit = limit_for(query, config, self.head_thetas, self.head_budgets)
         out, _, kept = attend(
@@ -133,6 +134,7 @@ class Route:
             implementation=self.implementation,
             limit=limit,
             lookahead=self.lookahead,
+            naming=naming,
         )
         out = dense_end.applied(
             out, query, key, value, mask, config.step, ends, self.implementation, scoring

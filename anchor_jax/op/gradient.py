@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.tree_util import Partial
 
 from anchor_jax.backends import Implementation
 from anchor_jax.backends.tasks import (
@@ -59,22 +60,29 @@ def select(task: Select, plan: Plan, implementation: Implementation, lookahead: 
 
 
 def attend(
-    task: Attend, plan: Plan, implementation: Implementation, lookahead: bool | None
+    task: Attend,
+    plan: Plan,
+    implementation: Implementation,
+    lookahead: bool | None,
+    naming: Partial | None = None,
 ) -> Attended:
+    """`naming` returns the output that it is given, and calls some smaller form of it `OUTPUT`."""
     axes = varying_axes(task)
     operands = _Operands(*(varying_over(x, axes) for x in (task.query, task.key, task.value)))
-    return _attend(operands, lax.stop_gradient(task), plan, implementation, lookahead)
+    return _attend(operands, lax.stop_gradient(task), naming, plan, implementation, lookahead)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3, 4))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4, 5))
 def _attend(
     operands: _Operands,
     task: Attend,
+    naming: Partial | None,
     plan: Plan,
     implementation: Implementation,
     lookahead: bool | None,
 ) -> Attended:
     """`operands` take the place of the task's own. All else in it is a constant."""
+    del naming
     task = task._replace(**operands._asdict())
     if lookahead is False and isinstance(task, SelectAndAttend):
         task = AttendOnStripes(*operands, task.mask, _chosen(task, plan, implementation, False))
@@ -92,6 +100,7 @@ def _chosen(
 def _forward(
     operands: _Operands,
     task: Attend,
+    naming: Partial | None,
     plan: Plan,
     implementation: Implementation,
     lookahead: bool | None,
@@ -106,7 +115,8 @@ def _forward(
             planes = _named(planes, plan)
     on_stripes = AttendOnStripes(*operands, task.mask, planes)
     out, lse, kept = primitive.run(on_stripes, plan, implementation)
-    out, lse = checkpoint_name((out, lse), OUTPUT)
+    out = checkpoint_name(out, OUTPUT) if naming is None else naming(out)
+    lse = checkpoint_name(lse, OUTPUT)
     return Attended(out, lse, kept), _Saved(on_stripes, out, lse)
 
 
@@ -120,7 +130,7 @@ def _named(planes: jax.Array, plan: Plan) -> jax.Array:
 
 def _backward(
     plan: Plan, implementation: Implementation, _: bool | None, saved: _Saved, cotangents: Attended
-) -> tuple[_Operands, None]:
+) -> tuple[_Operands, None, None]:
     task = saved.task
     d_out = cotangents.out
     delta = (saved.out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1) - cotangents.lse
@@ -131,7 +141,7 @@ def _backward(
         key=_placed_like(found.key, task.key),
         value=_placed_like(found.value, task.value),
     )
-    return d_operands, None
+    return d_operands, None, None
 
 
 def _placed_like(x: jax.Array, like: jax.Array) -> jax.Array:

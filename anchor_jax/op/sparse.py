@@ -16,6 +16,7 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from anchor_jax import backends
@@ -50,10 +51,12 @@ def attend(
     implementation: Implementation = None,
     limit: ArrayLike | None = None,
     lookahead: bool | None = None,
+    naming: Partial | None = None,
 ) -> Attended:
     """Selects stripes and attends to them.
 
     A `limit`, a scalar or [N] that may be traced, stands in for the config's theta or budget.
+    For `naming`, see `gradient.attend`.
     """
     scoring = scoring or Scoring.usual(query.shape[-1])
     value_dim = value.shape[-1]
@@ -62,7 +65,8 @@ def attend(
     plan = plan_for(query, mask, config, scoring, implementation)
     limits = _for_each_head(query, limit_of(config) if limit is None else limit)
     task = SelectAndAttend(query, key, value, mask, limits, _sink_logits(query, scoring))
-    attended = _attend(task, scoring, plan, implementation, checked_lookahead(lookahead, mask))
+    lookahead = checked_lookahead(lookahead, mask)
+    attended = _attend(task, scoring, plan, implementation, lookahead, naming)
     return attended._replace(out=head_sizes.trimmed(attended.out, value_dim))
 
 
@@ -185,12 +189,13 @@ def _attend(
     plan: Plan,
     implementation: Implementation,
     lookahead: bool | None = None,
+    naming: Partial | None = None,
 ) -> Attended:
     clean = quarantine.cleaned(task)
 
     def attend_under(mask: Mask) -> Attended:
         looks_ahead = checked_lookahead(lookahead, mask)
-        return gradient.attend(clean._replace(mask=mask), plan, implementation, looks_ahead)
+        return gradient.attend(clean._replace(mask=mask), plan, implementation, looks_ahead, naming)
 
     out, lse, kept = traced_window.decided(attend_under, task.mask)
     if scoring.sink_logits is not None:

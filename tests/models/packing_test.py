@@ -50,6 +50,18 @@ class PackingTest(parameterized.TestCase):
         self.assertLess(densities.mean(), 0.95)
 
     @pytest.mark.slow
+    def test_a_gradient_keeps_no_gaps(self):
+        model = Llama.from_pretrained(support.tiny_folder(), "float32")
+        tokens = support.random_tokens(1, 2048)
+
+        def kept_bytes(**given):
+            kept = jax.eval_shape(lambda x: jax.vjp(lambda x: x.loss(tokens, **given), x), model)
+            return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(kept))
+
+        outputs_bytes = 2 * 2048 * 64 * 4  # With their gaps, they would take 56% more.
+        self.assertLess(kept_bytes(segment_ids=0 * tokens) - kept_bytes(), 0.3 * outputs_bytes)
+
+    @pytest.mark.slow
     def test_dense_attention_and_experts(self):
         model = Llama.from_pretrained(support.DATA / "qwen3_moe", "float32", None)
         self.assert_same_step(model, two_layouts([150, 1, 2, 60], (9, 20), model.config.vocab_size))
