@@ -13,7 +13,6 @@ import pytest
 from absl.testing import absltest, parameterized
 
 from anchor_jax import AnchorConfig, anchor_attention, backends
-from anchor_jax.bench import adapters
 from anchor_jax.bench.measure import memory_of
 from anchor_jax.bench.random_weights import LLAMA_8B
 from anchor_jax.models import KVCache, Llama, parallel
@@ -24,7 +23,7 @@ from anchor_jax.models.runtime.prefill import prefill_step
 from anchor_jax.models.weights import checkpoint
 from anchor_jax.pallas_kernels.blocks import Operands, Residuals
 from anchor_jax.pallas_kernels.mosaic.options import Tiling
-from anchor_jax.tuning import make_step, objective
+from anchor_jax.tuning import make_step, merge, objective
 from anchor_jax.tuning.data import Batch
 from tests import deviceless
 from tests.deviceless import HLO_ALONE, KERNELS_ALONE, VERBOSE, run_apart
@@ -185,21 +184,22 @@ def tuning_7b_for(rows, tokens, bits, full, kinds):
     return [peak(kind) for kind in kinds]
 
 
-def backprop_for(fields, rows, tokens, bits=None, attention=AnchorConfig()):
+def backprop_for(fields, rows, tokens, bits=None, is_packed=False):
     """The memory of a step of Adam on adapters, in bfloat16, and whether kernels serve it."""
     config = LlamaConfig.from_dict(fields, {"max_position_embeddings": tokens})
     frozen, tuned = abstract_parts(config, jnp.bfloat16, bits)
     adam = optax.adam(1e-4)
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def step(tuned, state, frozen, tokens):
-        moves, state = adam.update(adapters.step(frozen, tuned, tokens)[1], state)
+    def step(tuned, state, frozen, tokens, segment_ids):
+        slopes = jax.grad(lambda x: merge(x, frozen).loss(tokens, segment_ids=segment_ids))(tuned)
+        moves, state = adam.update(slopes, state)
         return optax.apply_updates(tuned, moves), state
 
     state, ids = jax.eval_shape(adam.init, tuned), Array((rows, tokens), jnp.int32)
     with deviceless.gpus("H100") as (device,):
-        frozen = frozen.with_attention(attention)
-        compiled = deviceless.compile_on(device, step, tuned, state, frozen, ids)
+        segment_ids = ids if is_packed else None
+        compiled = deviceless.compile_on(device, step, tuned, state, frozen, ids, segment_ids)
     return memory_of(compiled), "mosaic_gpu" in compiled.as_text()
 
 
