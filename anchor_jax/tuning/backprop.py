@@ -128,6 +128,7 @@ class _Rows:
             self.all = packing.packed(examples, length, seed)
         else:
             self.all = [[x] for x in examples]
+        self._are_shared = len(self.all) < len(examples)
 
     def passes(
         self, rows: Sequence[Row], batch_size: int, model: Llama
@@ -138,7 +139,9 @@ class _Rows:
         size = devices * ceil_div(batch_size, devices * ceil_div(batch_size, most))
         for some in itertools.batched(rows, size):
             if self.are_packed:
-                yield packing.stacked(some, size, self.length)
+                batch = packing.stacked(some, size, self.length)
+                # Segments take memory, even if every row has only one.
+                yield batch if self._are_shared else batch._replace(segment_ids=None)
             else:
                 yield data.stacked([example for (example,) in some], size)
 

@@ -25,7 +25,7 @@ class Packed(NamedTuple):
 
     tokens: np.ndarray
     mask: np.ndarray
-    segment_ids: np.ndarray
+    segment_ids: np.ndarray | None  # None will do if no row is shared.
     weights: np.ndarray  # 1 for a completion's tokens, and otherwise 0.
 
 
@@ -96,10 +96,11 @@ def shuffled(rows: Sequence[Row], seed: int, start: int) -> Iterator[Row]:
 
 def stacked(rows: Sequence[Row], size: int, length: int) -> Packed:
     """A batch of `size` rows. Spare ones hold one token and no target."""
+    segment_ids = np.zeros((size, length), np.int32)
     batch = Packed(
         tokens=np.zeros((size, length), np.int32),
         mask=np.zeros((size, length), bool),
-        segment_ids=np.zeros((size, length), np.int32),
+        segment_ids=segment_ids,
         weights=np.zeros((size, length), np.float32),
     )
     batch.mask[:, 0] = True
@@ -109,7 +110,7 @@ def stacked(rows: Sequence[Row], size: int, length: int) -> Packed:
             stop = start + tokens_in(example)
             batch.tokens[number, start:stop] = example.prompt + example.completion
             batch.mask[number, start:stop] = True
-            batch.segment_ids[number, start:stop] = segment
+            segment_ids[number, start:stop] = segment
             batch.weights[number, start + len(example.prompt) : stop] = 1
             start = stop
     return batch

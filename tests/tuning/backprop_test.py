@@ -176,6 +176,19 @@ class StepTest(parameterized.TestCase):
             error = np.linalg.norm(last.tuned[name] - first[name] - wanted)
             self.assertLess(error, 0.01 * np.linalg.norm(wanted), name)
 
+    @pytest.mark.slow
+    def test_rows_that_are_never_shared_have_no_segments(self):
+        model = Llama.from_pretrained(support.tiny_folder())
+        tokens = support.random_tokens(2, 30).tolist()
+        examples = [Example(x[:5], x[5:stop]) for x, stop in zip(tokens, (30, 20), strict=True)]
+        totals = []
+        for length, has_segments in ((32, False), (64, True)):
+            rows = backprop._Rows(examples, length, seed=0)
+            (batch,) = rows.passes(rows.all, 3, model)
+            self.assertEqual(batch.segment_ids is not None, has_segments)
+            totals.append(backprop._total(model, batch))
+        np.testing.assert_allclose(*totals, 1e-5)
+
     def test_the_rate_rises_and_then_falls(self):
         settings = dataclasses.replace(BACKPROP, steps=100, lr=1.0)
         rates = [backprop.learning_rate(settings, step) for step in range(100)]
