@@ -15,7 +15,7 @@ from anchor_jax.evaluation import texts
 from anchor_jax.models import Llama, Tokenizer
 from anchor_jax.tuning import data, objective, quzo, split
 from anchor_jax.tuning.data import Example
-from anchor_jax.tuning.settings import LORA
+from anchor_jax.tuning.settings import PAPER
 
 _COMPLETION = 32
 
@@ -26,8 +26,8 @@ def slopes(model: Llama, tokens: list[int], directions: int) -> Iterator[dict[st
     loss = jax.jit(objective.holding_loss)
     for key in jax.random.split(jax.random.key(0), directions):
         plus, minus = (
-            quzo.perturbed(tuned, key, size, LORA.perturbation_bits)
-            for size in (LORA.eps, -LORA.eps)
+            quzo.perturbed(tuned, key, size, PAPER.perturbation_bits)
+            for size in (PAPER.eps, -PAPER.eps)
         )
         above, first = loss(plus, None, frozen, batch)
         (below, second), (held, _) = (loss(minus, x, frozen, batch) for x in (None, first))
@@ -36,8 +36,8 @@ def slopes(model: Llama, tokens: list[int], directions: int) -> Iterator[dict[st
             for planes in (first ^ second, first)
         )
         yield {
-            "free": float(above - below) / (2 * LORA.eps),
-            "held": float(above - held) / (2 * LORA.eps),
+            "free": float(above - below) / (2 * PAPER.eps),
+            "held": float(above - held) / (2 * PAPER.eps),
             "flipped": float(flipped / kept),
         }
 

@@ -21,7 +21,7 @@ from anchor_jax.tuning import backprop, data, folder, labels, packing
 from anchor_jax.tuning.data import Example
 from anchor_jax.tuning.parts import MOST_RANK
 from anchor_jax.tuning.run import METHODS, Run
-from anchor_jax.tuning.settings import BACKPROP, FULL, LORA, UNUSED, with_defaults
+from anchor_jax.tuning.settings import BACKPROP, FULL, GUIDED, PAPER, UNUSED, with_defaults
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,8 +47,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     tuning.add_argument(
         "--method",
         choices=METHODS,
-        default=LORA.method,
+        default=GUIDED.method,
         help="quzo takes the least memory, and backprop learns far more (%(default)s)",
+    )
+    tuning.add_argument(
+        "--estimator",
+        choices=("guided", "paper"),
+        help="of quzo's gradient: guided has far less noise, and paper is the QuZO paper's (guided "
+        "for labels, unless --full, --clip, --queries or --free-stripes is given; else paper)",
     )
     what = tuning.add_mutually_exclusive_group()
     what.add_argument("--full", action="store_true", help="tune the integers, and not adapters")
@@ -84,7 +90,8 @@ def run(args: argparse.Namespace) -> None:
     clock = progress.Stopwatch()
     args.out = args.out.expanduser()
     options.refuse_in_cluster("tune")
-    options.refuse(args, f"--method {args.method}", *UNUSED[args.method])
+    options.refuse(args, f"--method {args.method}", *UNUSED.get(args.method, ()))
+    options.refuse(args, f"--estimator {args.estimator}", *UNUSED.get(args.estimator, ()))
     if args.full and args.mesh:
         raise ValueError("--full does not go with --mesh; tune adapters there")
     if args.template_variables and not args.chat:
@@ -119,8 +126,8 @@ def run(args: argparse.Namespace) -> None:
     held_out = _in_pieces(args.eval, held_out, row_length, tokenizer)
     warn_if_longer(options.setting(args), max(map(packing.tokens_in, train)))
 
-    given = options.given(args, vars(LORA)) | {"row_length": row_length}
-    settings = with_defaults(given, version)
+    given = options.given(args, vars(GUIDED)) | {"row_length": row_length}
+    settings = with_defaults(given, version, all(example.choices for example in train))
     if args.method == "backprop":
         settings = backprop.suited(settings, train, given)
 
@@ -169,8 +176,10 @@ def _in_pieces(
 
 
 def _defaults_of(name: str) -> str:
-    usual = getattr(LORA, name)
-    parts = [f"{usual:g}"]
+    usual = getattr(PAPER, name)
+    parts = [f"{getattr(GUIDED, name):g}"]
+    if getattr(GUIDED, name) != usual:
+        parts.append(f"{usual:g} with --estimator paper")
     if getattr(FULL, name) != usual:
         parts.append(f"{getattr(FULL, name):g} with --full")
     if name in UNUSED["backprop"]:

@@ -9,6 +9,10 @@ from anchor_jax.models.weights.quantized import top_level
 # grid that does not depend on the draw needs no pass to find its largest value.
 _REACH = 4.0
 
+# The copies of a perturbation u, which are streams of its key. Stream 0 draws u.
+TRIAL = 1  # u1, along which the slope is measured.
+UPDATE = 2  # u2, along which the weights move.
+
 
 def round_stochastically(key: jax.Array, x: jax.Array) -> jax.Array:
     """A whole number next to `x`, whose mean is `x`."""
@@ -21,7 +25,7 @@ def round_stochastically(key: jax.Array, x: jax.Array) -> jax.Array:
 
 
 def perturbation(key: jax.Array, shape: tuple[int, ...], bits: int | None, copy: int) -> jax.Array:
-    """u ~ N(0, I), rounded to `bits`. Copies 1 and 2 share u, and are rounded independently."""
+    """u ~ N(0, I), rounded to `bits`. The copies share u, and are rounded independently."""
     normal = jax.random.normal(jax.random.fold_in(key, 0), shape, jnp.float32)
     if bits is None:
         return normal

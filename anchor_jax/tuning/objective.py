@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from anchor_jax import anchor_attention
-from anchor_jax.core.mask import Mask
+from anchor_jax.core.mask import Integers, Mask
 from anchor_jax.core.online_softmax import precision_for
 from anchor_jax.models import Llama
 from anchor_jax.models.calibration import Setting, config_of
@@ -59,7 +59,7 @@ def holding_losses(
     model: Llama, held: jax.Array | None, batch: Batch
 ) -> tuple[jax.Array, jax.Array | None]:
     """`completion_losses` [B], with the stripes as in `holding_loss`."""
-    if (setting := _sparsity(model, batch)) is None:
+    if (setting := sparsity(model, batch.tokens)) is None:
         return completion_losses(model, batch), None
 
     implementation = model.implementation
@@ -94,7 +94,7 @@ def holding_losses(
 
     strategy = Strategy(attend, (held, limits_of(model)))
     hidden, _, used = forward_on(model, batch, strategy)
-    return _judged(model, hidden, batch).losses, used
+    return row_losses(model, hidden, batch).sum(1), used
 
 
 def _folded(planes: jax.Array) -> jax.Array:
@@ -111,18 +111,23 @@ def _unfolded(folded: jax.Array, groups: int) -> jax.Array:
 
 
 class _Judged(NamedTuple):
-    losses: jax.Array  # float32 [B]
+    losses: jax.Array  # float32 [B, T], of the token that each row predicts.
     is_right: jax.Array  # [B]: it has choices, and its own token is the likeliest at each fork.
 
 
 def completion_losses(model: Llama, batch: Batch) -> jax.Array:
     """Each sequence's negative log-likelihood [B], in nats."""
-    return _run_and_judged(model, batch).losses
+    return _run_and_judged(model, batch).losses.sum(1)
+
+
+def row_losses(model: Llama, hidden: jax.Array, batch: Batch) -> jax.Array:
+    """float32 [B, T], from a pass's hidden states. A row that predicts nothing has 0."""
+    return _judged(model, hidden, batch).losses
 
 
 @jax.jit
 def _run_and_judged(model: Llama, batch: Batch) -> _Judged:
-    model = model.with_attention(_sparsity(model, batch))
+    model = model.with_attention(sparsity(model, batch.tokens))
     return _judged(model, forward_on(model, batch).hidden, batch)
 
 
@@ -131,21 +136,21 @@ def forward_on(model: Llama, batch: Batch, strategy: Strategy | None = None) -> 
     return forward(model, tokens, jnp.asarray(batch.counts), strategy=strategy, recompute=True)
 
 
-def _sparsity(model: Llama, batch: Batch) -> Setting | None:
+def sparsity(model: Llama, tokens: Integers) -> Setting | None:
     """One group has no candidates, so dense attention is the same, and does not pad to a group."""
     setting = model.attention
-    return setting if setting and batch.tokens.shape[1] > config_of(setting).step * BLOCK else None
+    return setting if setting and tokens.shape[1] > config_of(setting).step * BLOCK else None
 
 
 def _judged(model: Llama, hidden: jax.Array, batch: Batch) -> _Judged:
     """From hidden states [B, T, hidden]. Only free completions need the whole head."""
     targets = jnp.asarray(batch.targets)
     if not batch.offers.size:
-        return _Judged(-logprobs_of(model, hidden, targets).sum(1), jnp.zeros(len(targets), bool))
+        return _Judged(-logprobs_of(model, hidden, targets), jnp.zeros(len(targets), bool))
     losses, is_right = _among_offers(model, hidden, batch)
     if batch.is_free is not None:
         free_targets = jnp.where(batch.is_free[:, None], targets, NO_TARGET)
-        losses -= logprobs_of(model, hidden, free_targets).sum(1)
+        losses -= logprobs_of(model, hidden, free_targets)
     return _Judged(losses, is_right)
 
 
@@ -171,9 +176,9 @@ def _among_offers(model: Llama, hidden: jax.Array, batch: Batch) -> _Judged:
     by_row = jnp.zeros((count, length + 1), jnp.float32)
     peaks = (by_row - jnp.inf).at[fork].max(lax.stop_gradient(logits))[fork]
     totals = by_row.at[fork].add(jnp.exp(logits - peaks))[fork]
-    losses = jnp.where(is_true, jnp.log(totals) - (logits - peaks), 0).sum(1)
+    losses = by_row.at[fork].add(jnp.where(is_true, jnp.log(totals) - (logits - peaks), 0))
     is_right = is_real.any(1) & (is_true == (is_real & (logits == peaks))).all(1)
-    return _Judged(losses, is_right)
+    return _Judged(losses[:, :length], is_right)
 
 
 def evaluate(model: Llama, examples: Sequence[Example], batch_size: int) -> Scores:

@@ -16,12 +16,9 @@ from anchor_jax.models.runtime.prompts import check_count
 from anchor_jax.models.weights import quantized
 from anchor_jax.models.weights.checkpoint import with_layer
 from anchor_jax.models.weights.quantized import Quantized
-from anchor_jax.tuning.noise import perturbation, round_stochastically
+from anchor_jax.tuning.noise import TRIAL, UPDATE, perturbation, round_stochastically
 
-# Streams of a matrix's key. Stream 0 draws u, and each of these rounds something.
-_TRIAL = 1  # u1, along which the slope is measured.
-_UPDATE = 2  # u2, along which the weights move.
-_ONTO_GRID = 3  # The move, to whole steps of a quantized matrix's grid.
+_ONTO_GRID = 3  # The stream of a matrix's key that rounds its move to whole steps of its grid.
 _SHARED_DRAW = 2**22  # Entries. Small leaves share a draw, since each draw is slow to compile.
 
 
@@ -90,7 +87,7 @@ def make_step(
             slope = (above - below) / (2 * eps)
             slope = jnp.where(jnp.isfinite(slope), jnp.clip(slope, clip and -clip, clip), 0)
             size = (-slope * learning_rate / queries).astype(jnp.float32)
-            moved = _shifted(weights, key, size, perturbation_bits, _UPDATE, _onto_grid)
+            moved = _shifted(weights, key, size, perturbation_bits, UPDATE, _onto_grid)
             return moved, above / 2 + below / 2
 
         weights, values = lax.scan(query, weights, jax.random.split(_typed(key), queries))
@@ -101,7 +98,7 @@ def make_step(
 
 def perturbed[Tree](weights: Tree, key: jax.Array, size: ArrayLike, bits: int | None) -> Tree:
     """`weights + size * u1`. The weights themselves are never written, so they cannot drift."""
-    return _shifted(weights, key, size, bits, _TRIAL, _with_offset)
+    return _shifted(weights, key, size, bits, TRIAL, _with_offset)
 
 
 def _shifted[Tree](
@@ -143,7 +140,7 @@ def _offset_function(bits: int | None) -> Callable[..., jax.Array]:
     def offset(keys: jax.Array, sizes: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         if keys.ndim:
             return jax.vmap(functools.partial(offset, shape=shape[1:]))(keys, sizes)
-        return sizes * perturbation(keys, shape, bits, _TRIAL)
+        return sizes * perturbation(keys, shape, bits, TRIAL)
 
     return offset
 
@@ -157,7 +154,7 @@ def _onto_grid(stack: Quantized, keys: jax.Array, size: ArrayLike, bits: int | N
             return with_layer(stack, _onto_grid(matrix, keys[index], size, bits), (index,))
 
         return lax.fori_loop(0, len(keys), one, stack)
-    change = jnp.asarray(size) * perturbation(keys, stack.shape, bits, _UPDATE)
+    change = jnp.asarray(size) * perturbation(keys, stack.shape, bits, UPDATE)
     rounded = functools.partial(round_stochastically, jax.random.fold_in(keys, _ONTO_GRID))
     return quantized.moved(stack, change, rounded)
 

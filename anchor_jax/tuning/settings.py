@@ -7,16 +7,17 @@ from typing import Any
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Named as the flags of `anchor-jax tune`. The defaults are those of QuZO on adapters."""
+    """Named as the flags of `anchor-jax tune`. The defaults are those of QuZO on labels."""
 
     method: str = "quzo"
+    estimator: str = "guided"
     full: bool = False
     rank: int = 8
     steps: int = 300
     batch_size: int = 8
     row_length: int = 8192
     lr: float = 1e-2
-    eps: float = 2e-3
+    eps: float = 0.05
     clip: float = 5.0
     queries: int = 1
     perturbation_bits: int | None = 4
@@ -29,21 +30,23 @@ class Settings:
 
     def used(self) -> dict[str, object]:
         """Those that its method reads."""
-        return {name: x for name, x in vars(self).items() if name not in UNUSED[self.method]}
+        unused = UNUSED.get(self.method) or UNUSED.get(self.estimator, ())
+        return {name: x for name, x in vars(self).items() if name not in unused}
 
 
-# By each method, the settings that it has no use for.
+# The settings that a method, or one of QuZO's estimators, has no use for.
 UNUSED: dict[str, tuple[str, ...]] = {
-    "quzo": (),
-    "backprop": ("full", "eps", "queries", "perturbation_bits", "free_stripes"),
+    "guided": ("full", "clip", "queries", "free_stripes"),
+    "backprop": ("estimator", "full", "eps", "queries", "perturbation_bits", "free_stripes"),
 }
 
-LORA = Settings()
-FULL = Settings(full=True, lr=1e-6, eps=1e-3)
+GUIDED = Settings()
+PAPER = Settings(estimator="paper", eps=2e-3)
+FULL = Settings(estimator="paper", full=True, lr=1e-6, eps=1e-3)
 BACKPROP = Settings(method="backprop", lr=1e-3, clip=1.0)
 
 # A run resumes under the defaults that it began with, so a folder's version fixes them for good.
-IMPLIED_IN_VERSION_1: dict[str, Any] = {"method": "quzo"}  # Its folders do not name these.
+IMPLIED_IN_VERSION_1: dict[str, Any] = {"method": "quzo", "estimator": "paper"}  # Not stored.
 _LORA_1 = Settings(
     rank=8,
     steps=300,
@@ -58,12 +61,24 @@ _LORA_1 = Settings(
 _FULL_1 = dataclasses.replace(_LORA_1, full=True, lr=1e-6, eps=1e-3)
 
 
-def with_defaults(given: Mapping[str, Any], version: int) -> Settings:
-    """The `given` settings, of a run whose folder has that version."""
+def with_defaults(given: Mapping[str, Any], version: int, has_choices: bool) -> Settings:
+    """The `given` settings, of a run whose folder has that version.
+
+    Args:
+        has_choices: Whether every training example has them, as the guided estimator needs.
+    """
+    estimator = given.get("estimator")
+    if estimator == "guided" and not has_choices:
+        raise ValueError(
+            "--estimator guided needs completions that are labels, or choices in every record; "
+            "use --estimator paper or --method backprop"
+        )
     if given.get("method") == "backprop":
         usual = BACKPROP
     elif version == 1:
         usual = _FULL_1 if given.get("full") else _LORA_1
+    elif has_choices and estimator != "paper" and not any(map(given.get, UNUSED["guided"])):
+        usual = GUIDED
     else:
-        usual = FULL if given.get("full") else LORA
+        usual = FULL if given.get("full") else PAPER
     return dataclasses.replace(usual, **given)

@@ -172,7 +172,7 @@ def through_layers(
 ) -> Pass:
     """On a mesh, the arguments are this device's pieces, and the hidden states its share."""
     axis = _rows_axis(model, options.mode)
-    x = _embed(model, batch, axis)  # [B, T, hidden]
+    x = embedded(model, batch, axis)  # [B, T, hidden]
     if batch.segment_ids is not None:  # The rows were padded so that the shares are equal.
         length = x.shape[1] * shares.count(axis)
         batch = batch._replace(segment_ids=pad_to(batch.segment_ids, 1, length))
@@ -195,7 +195,7 @@ def through_layers(
     return Pass(*stream, records)
 
 
-def _embed(model: Decoder, batch: Batch, axis: str | None) -> jax.Array:
+def embedded(model: Decoder, batch: Batch, axis: str | None) -> jax.Array:
     is_real = jnp.arange(batch.tokens.shape[1]) < batch.counts[:, None]
     tokens = shares.own(jnp.where(is_real, batch.tokens, 0), axis)
     # An id outside the vocabulary, which a traced call cannot refuse, becomes NaN.
@@ -234,16 +234,17 @@ def _one_layer(
         replacement = Replacement(attend, given, layer.self_attn, axis, batch.tokens.shape[1])
         return _with_sown("record", layer, functools.partial(run, attend_with=replacement))
 
-    limits = None if given is None else given[0]  # [N]
-    are_budgets = has_budgets(model.attention)
     run = functools.partial(
-        run,
-        head_budgets=limits if are_budgets else None,
-        head_thetas=None if are_budgets else limits,
-        prompt_lengths=batch.ends,
-        lookahead=options.lookahead,
+        run, **limit_keywords(model, given), prompt_lengths=batch.ends, lookahead=options.lookahead
     )
     return _with_sown("density", layer, run) if options.densities else (run(), None)
+
+
+def limit_keywords(model: Decoder, limits: jax.Array | None) -> dict[str, jax.Array]:
+    """For a layer's attention, from its slice [1, N] of `limits_by_head`."""
+    if limits is None:
+        return {}
+    return {"head_budgets" if has_budgets(model.attention) else "head_thetas": limits[0]}
 
 
 def _with_sown(name: str, layer: Layers, run: functools.partial[Stream]) -> tuple[Stream, object]:

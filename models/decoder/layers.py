@@ -92,22 +92,25 @@ class Layers(nnx.Module):
         self, stream: Stream, number: jax.Array, stacked: "Layers", **keywords: Any
     ) -> Stream:
         """The layer of that `number`, sliced from `stacked`. The keywords are its attention's."""
-        x, cache = stream
+        x, cache = self.after_attention(stream, number, **keywords)
+        return Stream(self.after_mlp(x, number, stacked), cache)
 
+    def after_attention(self, stream: Stream, number: jax.Array, **keywords: Any) -> Stream:
+        x, cache = stream
         branch = self._normed(self.norms.before_attention, x)
         if cache is None:
             branch = self.self_attn(branch, **keywords)
         else:
             branch, cache = self.self_attn(branch, cache=cache, layer=number, **keywords)
         x += scaled(self._normed(self.norms.after_attention, branch), self.branch_gain)
-
-        if isinstance(self.mlp, Experts):
-            x = self._added(functools.partial(self.mlp.mixed, Stack(stacked.mlp, number)), x)
-        elif self.mlp.up_proj.has_small_terms:
-            x = by_rows(functools.partial(self._added, self.mlp), x)
-        else:
-            x = by_rows_on_cpu(functools.partial(self._added, self.mlp), x)
         return Stream(x, cache)
+
+    def after_mlp(self, x: jax.Array, number: jax.Array, stacked: "Layers") -> jax.Array:
+        if isinstance(self.mlp, Experts):
+            return self.added(functools.partial(self.mlp.mixed, Stack(stacked.mlp, number)), x)
+        if self.mlp.up_proj.has_small_terms:
+            return by_rows(functools.partial(self.added, self.mlp), x)
+        return by_rows_on_cpu(functools.partial(self.added, self.mlp), x)
 
     def multiplying_in(self, dtype: DTypeLike) -> "Layers":
         """One layer, whose attention and plain matrices round their operands to `dtype`."""
@@ -119,7 +122,8 @@ class Layers(nnx.Module):
         layer.self_attn._product_dtype = jnp.dtype(dtype)
         return layer
 
-    def _added(self, mlp: OfRows, x: jax.Array) -> jax.Array:
+    def added(self, mlp: OfRows, x: jax.Array) -> jax.Array:
+        """`x` plus the branch of `mlp`, between this layer's norms."""
         branch = mlp(self._normed(self.norms.before_mlp, x))
         return x + scaled(self._normed(self.norms.after_mlp, branch), self.branch_gain)
 

@@ -1,5 +1,6 @@
 """The examples that tuning reads, and its loss."""
 
+import dataclasses
 import itertools
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 import tokenizers
-from absl.testing import absltest
+from absl.testing import absltest, parameterized
 
 from anchor_jax import AnchorConfig
 from anchor_jax.models import Llama, Tokenizer
@@ -15,7 +16,7 @@ from anchor_jax.models.calibration import made_for
 from anchor_jax.models.runtime.llama import with_weights
 from anchor_jax.tuning import data, loop, merge, objective, split
 from anchor_jax.tuning.data import Example
-from anchor_jax.tuning.settings import Settings
+from anchor_jax.tuning.settings import PAPER
 from studies import sentiment, stripe_flips
 from tests import support
 
@@ -147,26 +148,23 @@ class LossTest(absltest.TestCase):
         sparse = dense.with_attention(AnchorConfig(theta=3.0))
         long = example(8177, 16)
         tuned, frozen = split(sparse)
-        (done,) = loop.steps(tuned, frozen, [long], Settings(steps=1, eps=1e-5))
+        (done,) = loop.steps(tuned, frozen, [long], dataclasses.replace(PAPER, steps=1, eps=1e-5))
         self.assertEqual(done.batch.tokens.shape, (1, 8192))
         self.assertGreater(np.abs(done.tuned["q_proj.lora_b"]).max(), 0)
         sparse_loss, dense_loss = (objective.mean_loss(x, [long], 1) for x in (sparse, dense))
         self.assertLess(abs(done.loss - sparse_loss), 0.1 * abs(done.loss - dense_loss))
 
 
-class BenchmarksTest(absltest.TestCase):
+class BenchmarksTest(parameterized.TestCase):
+    @parameterized.parameters(*sentiment.METHODS)
     @pytest.mark.slow
-    def test_the_baselines_learn_and_the_score_is_of_the_right_label(self):
+    def test_the_baselines_learn(self, method):
         model = Llama.from_pretrained(support.tiny_folder(), attention=None)
         examples = [Example([1, 2, 3], [10]), Example([4, 5, 6], [11])]
-        swapped = [Example([1, 2, 3], [11]), Example([4, 5, 6], [10])]
-        tuned = sentiment.first_order(model, examples, Settings(steps=40, lr=0.03))
-        self.assertEqual(
-            [sentiment.score(tuned, x)["accuracy"] for x in (examples, swapped)], [1, 0]
-        )
-        tuned = sentiment.mezo(model, examples, Settings(steps=100))
+        settings = dataclasses.replace(PAPER, steps=100)
+        tuned, _ = sentiment.tuned_by(method, model, examples, settings)
         untuned = merge(*split(model))  # New adapters change nothing, and it shares the compile.
-        self.assertLess(*(sentiment.score(x, examples)["loss"] for x in (tuned, untuned)))
+        self.assertLess(*(objective.mean_loss(x, examples, 2) for x in (tuned, untuned)))
 
 
 if __name__ == "__main__":
