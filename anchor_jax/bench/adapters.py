@@ -80,7 +80,7 @@ def run(model: Llama, tokens: np.ndarray, repeats: int, theirs: dict[str, Step |
         clock = progress.Stopwatch()
         loss, gradient = program.result()
         seconds = clock.seconds
-        if not all(np.isfinite(x).all() for x in (loss, *gradient.values())):
+        if not all(np.isfinite(np.asarray(x)).all() for x in (loss, *gradient.values())):
             raise FloatingPointError("the loss or its gradient is not finite, so it gets no figure")
         losses.append(float(loss))
         return seconds

@@ -113,7 +113,9 @@ def branchless(stack: Stack, routed: Routed) -> jax.Array:
 
 def _by_pairs(stack: Stack, routed: Routed) -> jax.Array:
     """[tokens, chosen, hidden]. Each pair reads its expert's weights where they lie."""
-    one_token = jax.vmap(lambda *pair: stack.through(*pair, project_in_place), (0, None))
+    one_token = jax.vmap(
+        lambda expert, row: stack.through(expert, row, project_in_place), (0, None)
+    )
     return jax.vmap(one_token)(routed.experts, routed.rows)
 
 

@@ -177,7 +177,7 @@ def scan(
         return body(stream, Scanned(number, _of_kind(layer, config, spec), given))
 
     def one_layer(spec: LayerSpec, carried: _Carried, number: jax.Array) -> tuple[_Carried, object]:
-        sinks, twins = slices.tapped(carried.sinks, number)
+        sinks, twins = slices.with_twins(carried.sinks, number)
         run = around(functools.partial(read_and_run, spec))
         stream, records = run(carried.stream, Scanned(number, *twins))
         return _Carried(stream, sinks), records

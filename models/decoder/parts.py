@@ -41,20 +41,25 @@ def scaled(x: jax.Array, factor: float) -> jax.Array:
     return x if factor == 1 else (x.astype(jnp.float32) * factor).astype(x.dtype)
 
 
+def is_long(x: jax.Array) -> bool:
+    """Whether `by_rows` takes the rows of [..., features] in a loop."""
+    return math.prod(x.shape[:-1]) > _ROWS
+
+
 def by_rows(function: OfRows, x: jax.Array, size: int = _ROWS) -> jax.Array:
     """Bounds float32 sums, which for a long prompt would be the largest arrays of the pass.
 
     A gradient keeps only `x`, and runs `function` again on a few rows at a time.
     """
-    rows = x.reshape(-1, x.shape[-1])
-    if len(rows) <= _ROWS:
+    if not is_long(x):
         return function(x)
+    rows = x.reshape(-1, x.shape[-1])
     return jax.lax.map(jax.checkpoint(function), rows, batch_size=size).reshape(*x.shape[:-1], -1)
 
 
 def by_rows_on_cpu(function: OfRows, x: jax.Array) -> jax.Array:
     """There an MLP is faster when its wide activations stay in the processor's cache."""
-    if math.prod(x.shape[:-1]) <= _ROWS:
+    if not is_long(x):
         return function(x)
     return jax.lax.platform_dependent(
         x, cpu=lambda x: by_rows(function, x, _ROWS_ON_CPU), default=function

@@ -10,11 +10,13 @@ import jax
 from jax import lax
 
 
-def tapped[Tree](sinks: Tree, number: jax.Array) -> tuple[Tree, Tree]:
+def with_twins[Tree](sinks: Tree, number: jax.Array) -> tuple[Tree, Tree]:
     """The sinks to carry on, and their twins for the layer of that `number`."""
     leaves, structure = jax.tree.flatten(sinks)
-    pairs = [_tapped(x, number) for x in leaves]  # Apart, so that frozen ones get no cotangent.
-    return structure.unflatten(x for x, _ in pairs), structure.unflatten(x for _, x in pairs)
+    # Apart, so that frozen ones get no cotangent.
+    pairs = [_with_twin(x, number) for x in leaves]
+    carried, twins = zip(*pairs, strict=True)
+    return jax.tree.unflatten(structure, carried), jax.tree.unflatten(structure, twins)
 
 
 def read[Tree](stacks: Tree, number: jax.Array, twins: Tree) -> Tree:
@@ -23,7 +25,7 @@ def read[Tree](stacks: Tree, number: jax.Array, twins: Tree) -> Tree:
 
 
 @jax.custom_vjp
-def _tapped(sink: jax.Array, number: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _with_twin(sink: jax.Array, number: jax.Array) -> tuple[jax.Array, jax.Array]:
     return sink, sink[number]
 
 
@@ -32,12 +34,12 @@ def _forward(sink: jax.Array, number: jax.Array) -> tuple[tuple[jax.Array, jax.A
 
 
 def _backward(number: jax.Array, cotangents: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-    """A layer is tapped once, so its place still holds zeros."""
+    """A layer has one twin, so its place still holds zeros."""
     d_sink, d_twin = cotangents
     return lax.dynamic_update_index_in_dim(d_sink, d_twin, number, 0), None
 
 
-_tapped.defvjp(_forward, _backward)
+_with_twin.defvjp(_forward, _backward)
 
 
 @jax.custom_jvp

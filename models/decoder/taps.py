@@ -11,12 +11,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from anchor_jax.core.mask import Integers
 from anchor_jax.models import parallel
 from anchor_jax.models.decoder import forward, layers
 from anchor_jax.models.decoder.experts import Experts
 from anchor_jax.models.decoder.layers import Stream
 from anchor_jax.models.decoder.model import Decoder
-from anchor_jax.models.decoder.parts import Linear, project
+from anchor_jax.models.decoder.parts import Linear, is_long, project
 from anchor_jax.nn import shares
 
 NO_ROW = -1
@@ -38,7 +39,7 @@ def input_of(module: str) -> str:
 
 
 def tapped_pass(
-    model: Decoder, tokens: jax.Array, counts: jax.Array, rows: jax.Array, nudges: ByModule
+    model: Decoder, tokens: Integers, counts: Integers, rows: Integers, nudges: ByModule
 ) -> tuple[jax.Array, Readings]:
     """The hidden states [B, T, hidden] of a strictly causal pass, and its readings.
 
@@ -68,9 +69,9 @@ def _on_one_device(
     rows: jax.Array,
     nudges: ByModule,
     limits: jax.Array | None,
-) -> tuple[jax.Array, object]:
+) -> tuple[jax.Array, Readings]:
     axis = parallel.sequence_axis(model.mesh)
-    stream, readings = layers.scan(
+    stream, records = layers.scan(
         model.config,
         model.layers,
         functools.partial(_one_layer, model, batch.counts, rows),
@@ -78,11 +79,12 @@ def _on_one_device(
         (nudges, limits),
         around=lambda body: body,
     )
+    assert isinstance(records, Readings)
     hidden = shares.joined(stream.x, axis, batch.tokens.shape[1])
     if batch_axis is None:
-        return hidden, readings
+        return hidden, records
     of_all = functools.partial(lax.all_gather, axis_name=batch_axis, tiled=True)
-    return of_all(hidden), of_all(readings, axis=1)
+    return of_all(hidden), of_all(records, axis=1)
 
 
 def _one_layer(
@@ -94,8 +96,9 @@ def _one_layer(
 
     def tapped[Part](part: Part, rows: jax.Array | None) -> Part:
         def tap(x: object) -> object:
-            is_adapted = isinstance(x, Linear) and x.name in nudges
-            return _Tap(x, nudges[x.name], rows, axis, readings) if is_adapted else x
+            if isinstance(x, Linear) and x.name in nudges:
+                return _Tap(x, nudges[x.name], rows, axis, readings)
+            return x
 
         return jax.tree.map(tap, part, is_leaf=lambda x: isinstance(x, Linear))
 
@@ -103,11 +106,13 @@ def _one_layer(
     x, _ = tapped(layer, rows).after_attention(
         stream, number, seq_lengths=counts, q_offset=0, lookahead=False, **limit
     )
-    out = layer.after_mlp(x, number, model.layers)
-    if not isinstance(layer.mlp, Experts):  # Those have no adapters.
-        # The MLP of a long sequence runs in a loop, so the tapped rows go through it again, alone.
+    if isinstance(layer.mlp, Experts):  # They have no adapters.
+        out = layer.after_mlp(x, number, model.layers)
+    elif is_long(x):  # A tap cannot reach into the MLP's loop, so its rows go through again, alone.
         own = layer.added(tapped(layer.mlp, None), shares.take(x, rows, axis))  # [B, P, hidden]
-        out = shares.put(out, rows, own, axis)
+        out = shares.put(layer.after_mlp(x, number, model.layers), rows, own, axis)
+    else:
+        out = layer.added(tapped(layer.mlp, rows), x)
     return Stream(out, None), readings
 
 

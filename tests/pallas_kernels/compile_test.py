@@ -28,6 +28,7 @@ from anchor_jax.tuning.data import Batch
 from tests import deviceless
 from tests.deviceless import HLO_ALONE, KERNELS_ALONE, VERBOSE, run_apart
 from tests.models.recompute_test import abstract_parts
+from tests.tuning import guided_test
 
 GIB = 2**30
 Array = jax.ShapeDtypeStruct
@@ -184,6 +185,14 @@ def tuning_7b_for(rows, tokens, bits, full, kinds):
     return [peak(kind) for kind in kinds]
 
 
+def guided_7b_for(rows, tokens):
+    """The peak bytes of a forward pass and of a guided step, on two labels."""
+    config = LlamaConfig.from_dict(LLAMA_2_7B, {"max_position_embeddings": tokens})
+    both = guided_test.programs(config, jnp.bfloat16, rows, tokens).values()
+    with deviceless.gpus("H100") as (device,):
+        return [memory_of(deviceless.compile_on(device, *x))["peak_bytes"] for x in both]
+
+
 def backprop_for(fields, rows, tokens, bits=None, is_packed=False):
     """The memory of a step of Adam on adapters, in bfloat16, and whether kernels serve it."""
     config = LlamaConfig.from_dict(fields, {"max_position_embeddings": tokens})
@@ -313,6 +322,10 @@ class CompileTest(parameterized.TestCase):
         kinds = ("forward", "step")
         (forward_pass, step), _ = run_apart(HLO_ALONE, tuning_7b_for, 1, 32768, 4, True, kinds)
         self.assertBetween(forward_pass, 4e9, 7e9)  # The weights are 13.5 GB in bfloat16.
+        self.assertLessEqual(step, 1.2 * forward_pass)
+
+    def test_a_guided_step_takes_the_memory_of_a_forward_pass(self):
+        (forward_pass, step), _ = run_apart(HLO_ALONE, guided_7b_for, 8, 256)
         self.assertLessEqual(step, 1.2 * forward_pass)
 
     def test_a_step_on_adapters_takes_less_than_first_order(self):

@@ -1,6 +1,7 @@
 """The guided estimator: its taps, its guide and its step."""
 
 import dataclasses
+import functools
 import json
 import math
 from unittest import mock
@@ -13,8 +14,11 @@ from absl.testing import absltest, parameterized
 from jax.sharding import AxisType
 
 from anchor_jax import AnchorConfig
+from anchor_jax.bench.measure import memory_of
 from anchor_jax.models import Llama
 from anchor_jax.models.calibration import made_for
+from anchor_jax.models.config import LlamaConfig
+from anchor_jax.models.decoder import taps
 from anchor_jax.models.decoder.forward import forward
 from anchor_jax.models.decoder.taps import NO_ROW, tapped_pass
 from anchor_jax.models.weights.checkpoint import projections
@@ -22,8 +26,10 @@ from anchor_jax.models.weights.tuned import TUNED
 from anchor_jax.tuning import data, guide, guided, loop, merge, objective, split
 from anchor_jax.tuning.settings import GUIDED, with_defaults
 from tests import support
+from tests.models.recompute_test import SMOLLM2_135M, abstract_parts
 from tests.tuning.tune_test import stopped_while_saving_step_5
 
+Array = jax.ShapeDtypeStruct
 LABELS = ((10,), (11,))
 FORKING_TWICE = ((7, 8, 1), (7, 8, 2), (9,))
 EXPERTS = {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2}
@@ -47,6 +53,25 @@ def after(steps, examples, tuned, frozen):
     return last.tuned
 
 
+def programs(config, dtype, rows, length):
+    """A forward pass and a step, at 4 bits and for two labels, each with its abstract arguments."""
+    frozen, tuned = abstract_parts(config, dtype, bits=4)
+    batch = data.stacked([data.choosing([1] * length, LABELS[0], LABELS)] * rows, rows)
+    tapped = guided.with_rows(batch, 1, np.random.RandomState(0))
+    layers = config.num_hidden_layers - guided.first_tuned(frozen)
+    bases = {
+        guided.input_of(x): Array((layers, 256, tuned[f"{x}.lora_a"].shape[2]), np.float16)
+        for x in projections(config)
+    }
+    step = jax.jit(functools.partial(guided.step, eps=GUIDED.eps, bits=4), donate_argnums=0)
+    key, rate = Array((2,), np.uint32), Array((), np.float32)
+    batch, tapped = jax.tree.map(lambda x: Array(x.shape, x.dtype), (batch, tapped))
+    return {
+        "forward": (jax.jit(objective.loss), tuned, frozen, batch),
+        "step": (step, tuned, key, rate, frozen, bases, tapped),
+    }
+
+
 def moves_on_a_mesh():
     """The largest difference from one device's change of each adapter, over that change's size."""
     examples = labelled(FORKING_TWICE)
@@ -58,8 +83,10 @@ def moves_on_a_mesh():
     return float(max(abs(found[x] - wanted[x]).max() / abs(wanted[x][1]).max() for x in moved))
 
 
-class TapsTest(absltest.TestCase):
-    def test_a_nudge_is_a_change_of_lora_a_at_its_row_alone(self):
+class TapsTest(parameterized.TestCase):
+    @parameterized.parameters(False, True)
+    @pytest.mark.slow
+    def test_a_nudge_is_a_change_of_lora_a_at_its_row_alone(self, is_long):
         """A sequence of one token has only that row, so there the two are the same."""
         tuned, frozen = started()
         model = merge(tuned, frozen)
@@ -69,7 +96,8 @@ class TapsTest(absltest.TestCase):
         nudges = {
             x: random.normal(size=(2, 2, 2, 8)).astype("f") for x in projections(model.config)
         }
-        hidden, readings = jax.jit(tapped_pass)(model, tokens, counts, rows, nudges)
+        with mock.patch.object(taps, "is_long", return_value=is_long):
+            hidden, readings = jax.jit(lambda: tapped_pass(model, tokens, counts, rows, nudges))()
 
         for module, nudge in nudges.items():
             inputs = readings.inputs[guided.input_of(module)][:, 0, 0]  # [L, inputs]
@@ -139,6 +167,13 @@ class StepTest(parameterized.TestCase):
         self.assertLess(objective.evaluate(merge(tuned, frozen), examples, 8).accuracy, 0.8)
         tuned = after(300, examples, tuned, frozen)
         self.assertEqual(objective.evaluate(merge(tuned, frozen), examples, 8).accuracy, 1)
+
+    @pytest.mark.slow
+    def test_it_takes_about_the_memory_of_a_forward_pass(self):
+        """At the shape of a batch of SST-2, whose few activations leave the least room."""
+        both = programs(LlamaConfig.from_dict(SMOLLM2_135M), np.float32, 8, 16).values()
+        forward_pass, step = (memory_of(f.lower(*x).compile())["peak_bytes"] for f, *x in both)
+        self.assertLessEqual(step, 1.2 * forward_pass)
 
     @pytest.mark.slow
     def test_a_mesh_takes_the_steps_of_one_device(self):
