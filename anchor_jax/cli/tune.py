@@ -150,8 +150,9 @@ def run(args: argparse.Namespace) -> None:
 
     if args.json:
         more = {"out": str(args.out), "resumed_from": start, "timing": {"seconds": clock.seconds}}
+        unstored = dict.fromkeys(("eval_accuracy_before", "eval_accuracy_after"))  # By version 1.
         options.print_json(
-            notes | {"labels": found and found.texts, "settings": settings.used()} | more
+            unstored | notes | {"labels": found and found.texts, "settings": settings.used()} | more
         )
         return
     if found:

@@ -1,7 +1,7 @@
-"""Runs that began in version 1 of the folder.
+"""Runs that began in each version of the folder.
 
-The last release of that version wrote `tuned_v1_unfinished`, with `--steps 6 --save-every 3`: `run`
-is its folder after step 3, and `finished.safetensors` its last checkpoint.
+A release of that version wrote each `tuned_v*_unfinished`: `run` is its folder halfway, and
+`finished.safetensors` its last checkpoint. Both have the base and the data of the first.
 """
 
 import json
@@ -20,6 +20,14 @@ STORED = support.DATA / "tuned_v1_unfinished"
 FINISHED = STORED / "finished.safetensors"
 
 
+def assert_ends_alike(stored, out):
+    files = (stored / "run" / tuned.TUNED, out / tuned.TUNED, stored / "finished.safetensors")
+    before, found, wanted = map(safetensors.numpy.load_file, files)
+    assert found.keys() == wanted.keys()
+    for name, x in wanted.items():
+        assert np.linalg.norm(found[name] - x) < 0.02 * np.linalg.norm(x - before[name]), name
+
+
 class Version1Test(parameterized.TestCase):
     def setUp(self):
         super().setUp()
@@ -35,20 +43,14 @@ class Version1Test(parameterized.TestCase):
         result = support.command_json(*self.words)
         self.assertEqual(result["resumed_from"], 3)
         self.assertAlmostEqual(result["train_loss"], tuned.notes(FINISHED)["train_loss"], places=4)
-
-        files = (STORED / "run" / tuned.TUNED, self.out / tuned.TUNED, FINISHED)
-        before, found, wanted = map(safetensors.numpy.load_file, files)
-        self.assertCountEqual(found, wanted)
-        for name, x in wanted.items():
-            moved = np.linalg.norm(x - before[name])
-            self.assertLess(np.linalg.norm(found[name] - x), 0.02 * moved, name)
+        assert_ends_alike(STORED, self.out)
         self.assertEqual(json.loads((self.out / "run.json").read_text())["format"], 1)
         self.assertEqual(support.command_json(*self.words)["resumed_from"], 6)
 
     def test_a_finished_run_is_reported_and_left_as_it_is(self):
         shutil.copy(FINISHED, self.out / tuned.TUNED)
         result = support.command_json(*self.words)
-        self.assertEqual(result["resumed_from"], 6)
+        self.assertEqual((result["resumed_from"], result["eval_accuracy_after"]), (6, None))
         self.assertEqual(result["train_loss"], tuned.notes(FINISHED)["train_loss"])
         self.assertEqual((self.out / tuned.TUNED).read_bytes(), FINISHED.read_bytes())
 
@@ -60,6 +62,18 @@ class Version1Test(parameterized.TestCase):
         status, _, err = support.command(*self.words, flag)
         self.assertEqual(status, 1)
         self.assertIn(message, err)
+
+
+class Version2Test(absltest.TestCase):
+    @pytest.mark.slow
+    def test_a_run_resumes_with_its_optimizer_s_state_and_its_labels(self):
+        stored = support.DATA / "tuned_v2_unfinished"
+        out = shutil.copytree(stored / "run", support.scratch(self) / "run")
+        files = ("--model", STORED / "base", "--train", STORED / "train.jsonl", "--out", out)
+        result = support.command_json("tune", *files, "--method", "backprop", "--steps", 8)
+        self.assertEqual((result["resumed_from"], result["labels"]), (4, ["a", "b"]))
+        assert_ends_alike(stored, out)
+        self.assertEqual(support.command_json("generate", "--model", out, "1")["reason"], "label")
 
 
 if __name__ == "__main__":
