@@ -197,10 +197,10 @@ def end_of_choice(tokenizer: Tokenizer, end_of_turn: int | None) -> int | None:
 
 def choosing(prompt: list[int], chosen: Choice, choices: tuple[Choice, ...]) -> Example:
     """After its last fork a choice is certain, so the model need not run over the rest."""
-    return Example(prompt, list(chosen[: max(_forks(chosen, choices)) + 1]), choices)
+    return Example(prompt, list(chosen[: max(forks_of(chosen, choices)) + 1]), choices)
 
 
-def _forks(tokens: Sequence[int], choices: Sequence[Choice]) -> dict[int, list[int]]:
+def forks_of(tokens: Sequence[int], choices: Sequence[Choice]) -> dict[int, list[int]]:
     """The tokens that compete with each of `tokens`, and itself, by its index; if any do."""
     offered = {index: next_tokens(choices, tokens[:index]) for index in range(len(tokens))}
     return {index: rivals for index, rivals in offered.items() if len(rivals) > 1}
@@ -265,7 +265,7 @@ def stacked(examples: Sequence[Example], size: int) -> Batch:
     is_free = np.zeros(size, bool)
     for number, example in enumerate(examples):
         is_free[number] = not example.choices
-        forks = _forks(example.completion, example.choices) if example.choices else {}
+        forks = forks_of(example.completion, example.choices) if example.choices else {}
         pairs = ((index, token) for index, rivals in forks.items() for token in rivals)
         for place, (index, token) in enumerate(pairs):
             offers[number, place] = token

@@ -70,7 +70,7 @@ def started(tuned: Weights, frozen: Llama, key: jax.Array) -> Weights:
 
 def rows_to_tap(examples: Sequence[Example]) -> int:
     """P, which is the same for every step of a run."""
-    return min(_MOST_ROWS, max(len(example.completion) for example in examples))
+    return min(_MOST_ROWS, max(len(data.forks_of(x.completion, x.choices)) for x in examples))
 
 
 def with_rows(batch: Batch, count: int, random: np.random.RandomState) -> Tapped:

@@ -259,7 +259,9 @@ def weights_of(model: Llama) -> checkpoint.Weights:
 def with_weights(model: Llama, changes: checkpoint.Weights) -> Llama:
     """Its `product_dtype` is its `dtype`."""
     weights = weights_of(model) | changes
-    return Llama(model.config, weights, model.attention, model.implementation, model.mesh)
+    other = Llama(model.config, weights, model.attention, model.implementation, model.mesh)
+    other._generation = nnx.static(model._generation)
+    return other
 
 
 def read_config(source: Source, overrides: Mapping[str, Any] | None) -> LlamaConfig:

@@ -18,7 +18,7 @@ from absl.testing import absltest, parameterized
 
 from anchor_jax.models import Conversation, Llama, Tokenizer, generate, labels, stream, warm_up
 from anchor_jax.models.hub import Source
-from anchor_jax.tuning import data, objective
+from anchor_jax.tuning import data, merge, objective, split
 from tests import support
 
 # They share their first tokens, and one is the start of another. A token is a byte.
@@ -191,8 +191,8 @@ class ExportTest(absltest.TestCase):
             )
         self.assertIsNone(labels.for_transformers(labels.Labels(("a", "b"), ((1,), (2, 1)), 0)))
 
-    def test_a_saved_model_keeps_its_labels(self):
-        model, _ = loaded()
+    def test_a_model_keeps_its_labels_when_it_is_split_merged_and_saved(self):
+        model = merge(*split(loaded()[0]))
         model.save_pretrained(home := support.scratch(self))
         self.assertEqual(Llama.from_pretrained(home)._generation.labels.texts, tuple(sorted(TEXTS)))
 

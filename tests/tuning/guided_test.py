@@ -129,6 +129,7 @@ class TapsTest(parameterized.TestCase):
         rows = guided.with_rows(data.stacked(examples, 3), 3, np.random.RandomState(0)).rows
         wanted = [[NO_ROW, 1, 3], [NO_ROW, NO_ROW, 1], [NO_ROW] * 3]
         np.testing.assert_array_equal(np.sort(rows), wanted)
+        self.assertEqual(guided.rows_to_tap(examples), 2)
 
 
 class GuideTest(absltest.TestCase):

@@ -54,7 +54,7 @@ class StatisticsTest(parameterized.TestCase):
         self.assertLess(errors(estimates, GRADIENT).max(), 4)
 
     def test_a_one_copy_estimate_is_not(self):
-        self.enter_context(mock.patch.object(quzo, "_UPDATE", quzo._TRIAL))
+        self.enter_context(mock.patch.object(quzo, "UPDATE", quzo.TRIAL))
         estimates = -changes(POINT, 1.0)
         self.assertGreater(errors(estimates, GRADIENT).max(), 6)
         # Rounding adds a variance of grid**2 / 6 to each entry, and the estimate grows by that.
