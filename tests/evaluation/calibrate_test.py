@@ -156,6 +156,7 @@ class CommandTest(parameterized.TestCase):
             command = ("tune", *self.model, "--train", data, "--out", out, "--steps=1", *flags)
             support.command_json(*command)
             record = json.loads((out / "run.json").read_text())
+            record["format"] = 1
             record["run"]["attention"] = recorded
             (out / "run.json").write_text(json.dumps(record))
             self.assertEqual(support.command_json(*command)["resumed_from"], 1)
