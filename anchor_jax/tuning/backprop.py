@@ -147,8 +147,7 @@ class _Rows:
 
 
 def _targets_in(rows: Sequence[Row]) -> int:
-    """As `objective.terms` counts them: a choice is one, however many tokens it has."""
-    return sum(1 if x.choices else len(x.completion) for row in rows for x in row)
+    return sum(x.terms for row in rows for x in row)
 
 
 def _total_over(model: Llama, passes: Iterable[Packed | Batch]) -> float:

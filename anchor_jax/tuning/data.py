@@ -39,6 +39,11 @@ class Example(NamedTuple):
         """Of the model's input. The last token is only predicted."""
         return len(self.prompt) + len(self.completion) - 1
 
+    @property
+    def terms(self) -> int:
+        """Of a mean loss. A choice is one, however many tokens it has."""
+        return 1 if self.choices else len(self.completion)
+
 
 class Batch(NamedTuple):
     tokens: np.ndarray  # [B, T]

@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 
 from anchor_jax import anchor_attention
+from anchor_jax.core import folding
 from anchor_jax.core.mask import Integers, Mask
 from anchor_jax.core.online_softmax import precision_for
 from anchor_jax.models import Llama
@@ -76,10 +77,10 @@ def holding_losses(
             query, key, mask, config_of(setting), limit, None, implementation, lookahead=False
         )
         if folded is None:
-            folded = _folded(stripes._planes)
+            folded = folding.folded(stripes._planes)
         else:  # Then the selection is dead code, and is not compiled.
             stripes = dataclasses.replace(
-                stripes, _planes=_unfolded(folded, stripes._planes.shape[2])
+                stripes, _planes=folding.unfolded(folded, stripes._planes.shape[2])
             )
         out = anchor_attention(
             query,
@@ -95,19 +96,6 @@ def holding_losses(
     strategy = Strategy(attend, (held, limits_of(model)))
     hidden, _, used = forward_on(model, batch, strategy)
     return row_losses(model, hidden, batch).sum(1), used
-
-
-def _folded(planes: jax.Array) -> jax.Array:
-    """[B, N, groups, planes, W] in half as many groups, for sequences that start at 0.
-
-    Group g has no candidate past its own start, so the g-th from the end fits behind it, backwards.
-    """
-    return (planes | jnp.flip(planes, (2, 4)))[:, :, : (planes.shape[2] + 1) // 2]
-
-
-def _unfolded(folded: jax.Array, groups: int) -> jax.Array:
-    """Past its candidates, where no backend looks, a group keeps its partner's bits."""
-    return jnp.concatenate([folded, jnp.flip(folded[:, :, : groups // 2], (2, 4))], 2)
 
 
 class _Judged(NamedTuple):
@@ -192,7 +180,7 @@ def evaluate(model: Llama, examples: Sequence[Example], batch_size: int) -> Scor
         judged = jax.device_get(_run_and_judged(model, batch))
         total += float(np.sum(judged.losses, dtype=np.float32))
         right += int(np.sum(judged.is_right))
-    count = sum(1 if example.choices else len(example.completion) for example in scored)
+    count = sum(example.terms for example in scored)
     with_choices = sum(bool(example.choices) for example in examples)
     return Scores(total / count, right / with_choices if with_choices else None)
 
