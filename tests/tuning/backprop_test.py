@@ -50,6 +50,7 @@ def arguments(out, *more, train=TRAIN):
 @functools.cache
 def finished():
     out = Path(HOME.name) / "finished"
+    jax.clear_caches()  # Or an earlier test's run would have done the compiling.
     with support.compiles() as compiled:
         result = support.command_json(*arguments(out))
     return out, result, compiled
